@@ -1,0 +1,5 @@
+from sapwood.config.base import Section
+
+
+class MonitorConfig(Section):
+    pass

@@ -1,0 +1,69 @@
+"""The whole config, and the rules that span its sections."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeInt, model_validator
+
+from sapwood.config.agent import AgentConfig
+from sapwood.config.base import LocalPath, PathOrHubName, Section
+from sapwood.config.cluster import ClusterConfig
+from sapwood.config.control import ControlConfig
+from sapwood.config.curate import DataProcessorConfig
+from sapwood.config.data import DataConfig
+from sapwood.config.judges import JudgeConfig
+from sapwood.config.monitor import MonitorConfig
+from sapwood.config.remote import RemoteSamplerConfig
+from sapwood.config.training import BufferConfig, EvalConfig, RolloutConfig, SynchronizerConfig, TrainConfig
+
+
+class Config(Section):
+    model: PathOrHubName | None = None
+    """A causal language model: a hub name or a folder."""
+    output: LocalPath = Field(default=Path("runs/sapwood"), validate_default=True)
+    """The run's folder."""
+    seed: NonNegativeInt = 0
+    """Decides the order of the data, every sample and the starting weights of new layers."""
+    mode: Literal["both", "explore", "train", "bench"] = "both"
+    """`explore` only samples and `train` only learns, as two processes on one `output`. `bench` only evaluates."""
+    device: str = "auto"
+    """`cpu`, `cuda` or `cuda:N`. By default a GPU if there is one."""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """The type that products are computed in. By default bf16 where the hardware has it. Updates add up in fp32."""
+    trust_remote_code: bool = False
+    """Allow the model's repository to run its own Python code."""
+    data: DataConfig = Field(default_factory=DataConfig)
+    judges: list[JudgeConfig] = Field(default_factory=list)
+    rollout: RolloutConfig = Field(default_factory=RolloutConfig)
+    train: TrainConfig = Field(default_factory=TrainConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    buffer: BufferConfig = Field(default_factory=BufferConfig)
+    synchronizer: SynchronizerConfig = Field(default_factory=SynchronizerConfig)
+    monitor: MonitorConfig = Field(default_factory=MonitorConfig)
+    agent: AgentConfig | None = None
+    data_processor: DataProcessorConfig | None = None
+    control: ControlConfig | None = None
+    cluster: ClusterConfig | None = None
+    sampler: RemoteSamplerConfig | None = None
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if problems := list(self._conflicts()):
+            raise ValueError("\n".join(problems))
+        return self
+
+    def _conflicts(self) -> Iterator[str]:
+        train = self.train
+        if self.control and self.model:
+            yield "control takes the place of model and data. Remove one or the other."
+        needs_siblings = train.algorithm not in ("ppo", "sft", "dpo") and train.advantage is None
+        if needs_siblings and self.rollout.group_size == 1 and self.mode != "bench":
+            yield (
+                f"rollout.group_size: {train.algorithm} compares the replies to one prompt, so it learns nothing "
+                "from 1. Use 2 or more, or train.algorithm: ppo."
+            )
+        if self.buffer.capacity < train.prompts_per_step:
+            yield f"buffer.capacity: a step needs {train.prompts_per_step} groups (train.prompts_per_step). Raise it."
+        if train.offline and self.mode == "explore":
+            yield f"mode: {train.algorithm} samples nothing, so there is nothing to explore. Remove mode."

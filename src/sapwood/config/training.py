@@ -1,0 +1,155 @@
+"""The settings of sampling, the buffer, the update and evaluation."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from sapwood.config.base import Code, Section
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+AlgorithmName = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "ppo", "opmd", "mix", "sft", "dpo"]
+KlEstimator = Literal["k1", "k2", "k3", "abs"]
+
+
+class RolloutConfig(Section):
+    group_size: Annotated[int, Field(ge=1, le=4096)] = 8
+    """Replies sampled for each prompt."""
+    max_new_tokens: PositiveInt = 512
+    """The most tokens in one reply."""
+    temperature: PositiveFloat = 1.0
+    """The sampling temperature. The trainer uses it too."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample from the likeliest tokens that together have this probability."""
+    top_k: PositiveInt | None = None
+    """Sample from this many of the likeliest tokens."""
+    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    """Strings that end a reply. Judges see the text before them."""
+    memory_gb: PositiveFloat | None = None
+    """Memory for the sampler's keys and values. By default, a quarter of what the device has free."""
+    partial: NonNegativeInt = 0
+    """Extra groups to keep running. A step takes the first to finish, and the rest pause and go on later."""
+    timeout: PositiveFloat | None = None
+    """Seconds that one attempt at a rollout may take."""
+    retries: NonNegativeInt = 2
+    """Fresh attempts at a rollout that failed or timed out."""
+    on_failure: Literal["drop_rollout", "drop_group", "stop"] = "drop_rollout"
+    """What to do when a rollout has no retries left."""
+
+
+class BufferConfig(Section):
+    order: Literal["oldest", "priority"] = "oldest"
+    """Which groups a step takes. `priority` takes the highest weight version less 0.1 for each use."""
+    capacity: PositiveInt = 10_000
+    """The most groups that may be running or waiting. Sampling waits when there are this many."""
+    max_reuse: PositiveInt = 1
+    """Steps that may train on one group."""
+    max_staleness: NonNegativeInt | None = None
+    """Drop a group that is more weight versions old than this. By default, what the other settings need."""
+    filter: Code | None = None
+    """Keeps a group if it returns true for its items. `varied` drops groups whose rewards are all equal."""
+    max_refills: NonNegativeInt = 8
+    """Batches' worth of further prompts that a step may draw in place of dropped and failed groups."""
+    keep_steps: PositiveInt | None = None
+    """Keep only this many of the latest steps' rollouts in `run.db`. Those that a resume needs always stay."""
+
+
+class SynchronizerConfig(Section):
+    sync_interval: PositiveInt = 1
+    """Steps that are sampled with one version of the weights."""
+    sync_offset: NonNegativeInt = 0
+    """Steps by which sampling runs ahead of training."""
+
+
+class TrainConfig(Section):
+    algorithm: AlgorithmName = "grpo"
+    """Picks the advantage, the loss and their defaults."""
+    steps: PositiveInt | None = None
+    """Training steps. By default, as many as `epochs` takes."""
+    epochs: PositiveInt = 1
+    """Passes over the data, where `steps` is not given."""
+    prompts_per_step: PositiveInt = 4
+    """Groups in one step."""
+    passes: PositiveInt = 1
+    """Optimiser updates on each batch."""
+    learning_rate: NonNegativeFloat = 1e-6
+    """AdamW's highest learning rate."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls toward 0 after the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat | None = 1.0
+    """A longer gradient is scaled down to this norm."""
+    advantage: Code | None = None
+    """An advantage function in place of the algorithm's: a built-in's name, or your own."""
+    loss: Code | None = None
+    """A loss function in place of the algorithm's: a built-in's name, or your own."""
+    clip_low: PositiveFloat = 0.2
+    """The probability ratio is clipped below at 1 minus this."""
+    clip_high: PositiveFloat | None = None
+    """And above at 1 plus this. By default `clip_low`; 0.28 for `dapo`. `cispo` caps the ratio at it (5)."""
+    kl_coef: NonNegativeFloat = 0.0
+    """The weight of the KL divergence from the starting model."""
+    kl_estimator: KlEstimator = "k3"
+    """How each token's KL divergence is estimated."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """The weight of the entropy bonus."""
+    discount: Fraction = 1.0
+    """`ppo`: the discount for each token."""
+    gae_lambda: Fraction = 0.95
+    """`ppo`: GAE's lambda."""
+    value_coef: NonNegativeFloat = 0.1
+    """`ppo`: the weight of the value loss."""
+    value_learning_rate: PositiveFloat = 1e-3
+    """`ppo`: the value head's learning rate."""
+    dpo_beta: PositiveFloat = 0.1
+    """`dpo`: how strongly the reference model holds the policy."""
+    opmd_tau: PositiveFloat = 1.0
+    """`opmd`: the loss is divided by 1 plus this."""
+    sft_warmup_steps: NonNegativeInt = 0
+    """The first steps imitate `data.demonstrations` and sample nothing. They count toward `steps`."""
+    demonstrations_per_step: PositiveInt | None = None
+    """Rows of `data.demonstrations` in a warm-up or `mix` step. By default `prompts_per_step`."""
+    mix_weight: Fraction = 0.1
+    """`mix`: the share of the loss that imitates `data.demonstrations`."""
+    lora_rank: PositiveInt | None = None
+    """Train a LoRA adapter of this rank on every linear layer, and not the whole model."""
+    lora_alpha: PositiveFloat | None = None
+    """LoRA's scale. By default twice the rank."""
+    tokens_per_pass: PositiveInt | None = None
+    """Tokens in one forward and backward pass. It bounds memory and leaves the gradient as it is."""
+    save_every: PositiveInt | None = None
+    """Steps between checkpoints. By default, one is saved every ten minutes. The last step is always saved."""
+    keep_checkpoints: PositiveInt = 1
+    """How many of the latest checkpoints stay on disk."""
+
+    @property
+    def offline(self) -> bool:
+        """Whether the replies come from the data, so that nothing is sampled."""
+        return self.algorithm in ("sft", "dpo")
+
+
+class EvalConfig(Section):
+    every: PositiveInt | None = None
+    """Steps between evaluations. With `data.eval`, the last step is always evaluated."""
+    at_start: bool = True
+    """Evaluate before the first step too."""
+    rows: PositiveInt | None = None
+    """Use only this many rows of `data.eval`."""
+    samples: Annotated[int, Field(ge=1, le=4096)] = 1
+    """Replies for each row. Above 1, pass@k and Best-of-N are reported."""
+    temperature: NonNegativeFloat | None = None
+    """By default 0 (greedy) for one sample, and `rollout.temperature` for more."""
+    judge: str | None = None
+    """The judge whose score of 1 or more makes a reply correct. By default the first that scores the row."""
+    keep_best: bool = False
+    """Export the weights with the best evaluation reward, and not the last."""
+    patience: PositiveInt | None = None
+    """Stop after this many evaluations with no better reward."""
+
+    @model_validator(mode="after")
+    def _needs_regular_evaluation(self) -> Self:
+        if (self.keep_best or self.patience) and not self.every:
+            raise ValueError("keep_best and patience compare evaluations, so set eval.every too.")
+        return self

@@ -1,0 +1,55 @@
+"""The errors that Sapwood raises on purpose. The command line prints them without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib import import_module
+from types import ModuleType
+
+PROBLEMS_SHOWN = 50
+
+
+class SapwoodError(Exception):
+    exit_status = 1
+
+
+class InputError(SapwoodError, ValueError):
+    """Problems in what the user gave, each of which names its place and its fix."""
+
+    exit_status = 2
+
+    def __init__(self, *problems: str) -> None:
+        super().__init__(*problems)
+        self.problems = problems
+
+    def __str__(self) -> str:
+        hidden = len(self.problems) - PROBLEMS_SHOWN
+        return "\n".join([*self.problems[:PROBLEMS_SHOWN], *([f"... and {hidden} more"] if hidden > 0 else [])])
+
+
+class ConfigError(InputError):
+    """A setting is wrong."""
+
+
+class DataError(InputError):
+    """A dataset, or a row of one, is wrong."""
+
+
+class RunError(SapwoodError, RuntimeError):
+    """The run cannot go on."""
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message about a misspelt word: the nearest known one, or else all of them."""
+    names = sorted(known)
+    nearest = get_close_matches(word.lower(), names, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"{error.name} is not installed. In Sapwood's source folder, run: pip install '.[{extra}]'"
+        ) from error

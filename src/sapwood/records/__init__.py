@@ -1,0 +1,24 @@
+"""The types that pass between stages. No I/O and no torch."""
+
+from sapwood.records.item import AgentTrace, Group, GroupState, Ids, Item, Judgement, Rollout, Turn
+from sapwood.records.task import Message, Origin, Record, Task
+from sapwood.records.tree import Author, Node, Tokens, TokenTree
+
+__all__ = [
+    "AgentTrace",
+    "Author",
+    "Group",
+    "GroupState",
+    "Ids",
+    "Item",
+    "Judgement",
+    "Message",
+    "Node",
+    "Origin",
+    "Record",
+    "Rollout",
+    "Task",
+    "TokenTree",
+    "Tokens",
+    "Turn",
+]

@@ -1,0 +1,128 @@
+"""The item that passes through every stage, and the group of items that answer one task."""
+
+from typing import Any, Literal
+
+from pydantic import Field, InstanceOf
+
+from sapwood.records.task import Message, Record, Task
+from sapwood.records.tree import Node
+
+FinishReason = Literal["stop", "length", "tool_call", "paused", "failed"]
+GroupState = Literal["running", "paused", "returned", "consumed", "failed", "dropped"]
+
+
+class Ids(Record):
+    env: str = ""
+    """What the draw is for: empty in training, `eval`, or `demonstration` for a reply from a dataset."""
+    root_id: int = -1
+    """The draw from the dataset, which is also the group's id."""
+    action_id: int = -1
+    """The prompt. A group shares it."""
+    observation_id: int = -1
+    """The reply, counted from 0 within its group."""
+    version: int = -1
+    """The weight version when sampling began."""
+
+
+class Rollout(Record):
+    """A view of the tree: the tokens stay in their nodes."""
+
+    leaf: InstanceOf[Node] | None = None
+    side_leaves: list[InstanceOf[Node]] = Field(default_factory=list)
+    """The ends of an agent's earlier calls that `leaf` does not continue. They are trained too."""
+    response: str = ""
+    """The policy's own text, which judges read as `completion`."""
+    finish_reason: FinishReason | None = None
+    extra_info: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def leaves(self) -> list[Node]:
+        return [*self.side_leaves, self.leaf] if self.leaf else []
+
+    @property
+    def policy_nodes(self) -> list[Node]:
+        return list(dict.fromkeys(node for leaf in self.leaves for node in leaf.path() if node.author == "policy"))
+
+    @property
+    def response_ids(self) -> list[int]:
+        return [token for node in self.policy_nodes for token in node.tokens]
+
+    @property
+    def logprobs(self) -> list[float]:
+        return [logprob for node in self.policy_nodes for logprob in node.logprobs]
+
+    @property
+    def num_return_tokens(self) -> int:
+        return sum(len(node.tokens) for node in self.policy_nodes)
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason in ("stop", "length", "tool_call")
+
+
+class Judgement(Record):
+    reward: dict[str, float | None] = Field(default_factory=dict)
+    """Each judge's score by name. None is a missing score."""
+    errors: dict[str, str] = Field(default_factory=dict)
+    """Why a judge failed, by its name."""
+    unparsed: list[str] = Field(default_factory=list)
+    """The judges that found no answer in the reply, as opposed to a wrong one."""
+    weighted_reward: float | None = None
+    shaped_reward: float | None = None
+    """Set by the experience pipeline. Training uses it in place of `weighted_reward`."""
+    extra_info: dict[str, Any] = Field(default_factory=dict)
+
+
+class Turn(Record):
+    """One reply of an agent."""
+
+    node: InstanceOf[Node]
+    """The last policy node of the reply."""
+    masked: bool = False
+    reward: float | None = None
+    advantage: float | None = None
+    """Set where credit is given turn by turn. It then replaces the item's."""
+
+
+class AgentTrace(Record):
+    messages: list[Message] = Field(default_factory=list)
+    """What followed the prompt: the policy's replies and the tools' results."""
+    turns: list[Turn] = Field(default_factory=list)
+    extra_info: dict[str, Any] = Field(default_factory=dict)
+
+
+class Item(Record):
+    uid: Ids = Field(default_factory=Ids)
+    data: Task
+    rollout: Rollout = Field(default_factory=Rollout)
+    judger: Judgement = Field(default_factory=Judgement)
+    agent: AgentTrace = Field(default_factory=AgentTrace)
+    extra: dict[str, Any] = Field(default_factory=dict)
+    retry_times: int = 0
+    advantage: float | None = None
+    left_out: str | None = None
+    """Why this item gets no gradient."""
+
+    @property
+    def reward(self) -> float | None:
+        """What training maximises."""
+        shaped = self.judger.shaped_reward
+        return self.judger.weighted_reward if shaped is None else shaped
+
+
+class Group(Record):
+    """The replies to one draw of a task, which are each other's baseline."""
+
+    id: int
+    task: Task
+    prompt: InstanceOf[Node]
+    items: list[Item] = Field(default_factory=list)
+    state: GroupState = "running"
+    reason: str | None = None
+    """Why the group failed or was dropped."""
+    version: int = 0
+    """The weight version when sampling began, from which staleness is counted."""
+    step: int = 0
+    """The step that was being collected when the group was drawn, or the step that was evaluated."""
+    use_count: int = 0
+    split: Literal["train", "eval"] = "train"

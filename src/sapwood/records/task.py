@@ -1,0 +1,41 @@
+"""A task: one row of a dataset, with its columns recognised."""
+
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field
+
+Message = dict[str, Any]
+"""A chat message as chat templates take it: `role`, `content`, and tool-call arguments as objects."""
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", arbitrary_types_allowed=True)
+
+
+class Origin(NamedTuple):
+    source: str
+    row: int
+    """Counted from 1."""
+
+    def __str__(self) -> str:
+        return f"{self.source}, row {self.row}"
+
+
+class Task(Record):
+    origin: Origin
+    prompt: str | list[Message]
+    """In the form the row gave it."""
+    answer: Any = None
+    """What judges compare with: one answer, or a list of accepted ones."""
+    response: str | list[Message] | None = None
+    """A reply to imitate (SFT), or the chosen one of a pair (DPO)."""
+    rejected: str | list[Message] | None = None
+    tools: list[dict[str, Any]] | None = None
+    data_source: str | dict[str, float] | None = None
+    ability: str | None = None
+    row: dict[str, Any] = Field(default_factory=dict)
+    """Every column, under its own name and with its own type."""
+
+    @property
+    def messages(self) -> list[Message]:
+        return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt

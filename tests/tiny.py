@@ -1,0 +1,79 @@
+"""Tiny random models and a byte-level tokenizer, which need no download."""
+
+from pathlib import Path
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAD, START, END = 256, 257, 258
+
+CHAT_TEMPLATE = (
+    "{% if tools %}<|start|>system\n{{ tools | tojson }}<|end|>\n{% endif %}"
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content or '' }}"
+    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>{% endfor %}"
+    "<|end|>\n{% endfor %}{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+_GROUPED = {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 64}
+FAMILIES = {
+    "llama": _GROUPED,
+    "qwen2": {**_GROUPED, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+    "qwen3": {**_GROUPED, "head_dim": 16},
+    "gemma2": {
+        **_GROUPED,
+        "head_dim": 8,
+        "query_pre_attn_scalar": 4,
+        "sliding_window": 5,
+        "attn_logit_softcapping": 1.0,
+        "final_logit_softcapping": 2.0,
+    },
+    "gemma3_text": {
+        **_GROUPED,
+        "head_dim": 8,
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+    },
+    "gpt2": {"num_attention_heads": 4},
+    "mistral": {**_GROUPED, "sliding_window": 7},
+    "granite": {**_GROUPED, "logits_scaling": 3.0, "attention_multiplier": 0.3},
+    "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"]},
+}
+
+
+def tokenizer():
+    """Ids 0 to 255 are bytes, followed by PAD, START and END."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    bytewise = Tokenizer(models.BPE({symbol: byte for byte, symbol in bytes_to_unicode().items()}, []))
+    bytewise.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bytewise.decoder = decoders.ByteLevel()
+    bytewise.add_special_tokens(["<|pad|>", "<|start|>", "<|end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=bytewise, pad_token="<|pad|>", eos_token="<|end|>", chat_template=CHAT_TEMPLATE
+    )
+
+
+def model(family="llama", seed=0, **settings):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    common = {
+        "vocab_size": 259,
+        "hidden_size": 32,
+        "num_hidden_layers": 2,
+        "max_position_embeddings": 4096,
+        "initializer_range": 0.2,
+        "pad_token_id": PAD,
+        "bos_token_id": START,
+        "eos_token_id": END,
+    }
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(family, **{**common, **FAMILIES.get(family, _GROUPED), **settings})
+    return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def save(folder, family="llama", **settings):
+    model(family, **settings).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+    return str(folder)
