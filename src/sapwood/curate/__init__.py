@@ -1,0 +1,1 @@
+"""Curation: the task pipeline, the experience pipeline and their service."""
