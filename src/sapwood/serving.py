@@ -1,0 +1,105 @@
+"""What every Sapwood server shares: who may talk to it, and how it is run."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+
+import uvicorn
+from starlette.exceptions import HTTPException
+from starlette.requests import HTTPConnection
+from starlette.responses import JSONResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sapwood.errors import ConfigError
+
+LOOPBACK = ("127.0.0.1", "localhost", "::1")
+MAX_REQUEST_BYTES = 32 << 20
+TOKEN_COOKIE = "sapwood_token"
+
+
+class Guard:
+    """Refuses other sites' pages, oversized requests, and either a wrong token or, with none, a foreign Host.
+
+    A client sends the token as `Authorization: Bearer`. A browser opens `/?token=...` once and gets a cookie.
+    """
+
+    def __init__(self, app: ASGIApp, token: str | None = None) -> None:
+        self.app = app
+        self.token = token
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "http" and (early := self._answer_early(HTTPConnection(scope))):
+            return await early(scope, receive, send)
+        received = 0
+
+        async def receive_within_limit() -> Message:
+            nonlocal received
+            message = await receive()
+            received += len(message.get("body", b""))
+            if received > MAX_REQUEST_BYTES:
+                raise HTTPException(413, _TOO_LARGE)
+            return message
+
+        await self.app(scope, receive_within_limit, send)
+
+    def _answer_early(self, request: HTTPConnection) -> Response | None:
+        headers = request.headers
+        foreign_page = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
+        if foreign_page or headers.get("origin", "").partition("://")[2] not in ("", headers.get("host")):
+            return _refusal(403, "Requests from other sites' pages are refused. Type the address in the browser.")
+        if int(headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
+            return _refusal(413, _TOO_LARGE)
+        if self.token is None:
+            local = request.url.hostname in LOOPBACK
+            return None if local else _refusal(403, "This server answers only to localhost and 127.0.0.1.")
+        if self._is_token(request.query_params.get("token", "")):
+            welcome = RedirectResponse("/")
+            welcome.set_cookie(TOKEN_COOKIE, self.token, httponly=True, samesite="strict")
+            return welcome
+        given = headers.get("authorization", "").removeprefix("Bearer ") or request.cookies.get(TOKEN_COOKIE, "")
+        return None if self._is_token(given) else _refusal(401, "The token is missing or wrong.")
+
+    def _is_token(self, given: str) -> bool:
+        return secrets.compare_digest(given.encode(), (self.token or "").encode())
+
+
+_TOO_LARGE = f"A request may have {MAX_REQUEST_BYTES >> 20} MiB at most."
+
+
+def _refusal(status: int, message: str) -> Response:
+    error = {"message": message, "type": "invalid_request_error", "param": None, "code": None}
+    return JSONResponse({"error": error}, status)
+
+
+def _listen(app: ASGIApp, host: str, port: int, token: str | None) -> tuple[uvicorn.Server, socket.socket, str]:
+    if host not in LOOPBACK and not token:
+        raise ConfigError(f"--host {host} lets other machines connect, so set --token or SAPWOOD_TOKEN too.")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise ConfigError(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    server = uvicorn.Server(uvicorn.Config(Guard(app, token or None), log_level="warning", timeout_graceful_shutdown=2))
+    return server, listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+def serve(app: ASGIApp, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
+    """Print the address, and answer until interrupted. Port 0 takes a free one."""
+    server, listener, url = _listen(app, host, port, token)
+    print(f"Listening on {url}", flush=True)
+    server.run([listener])
+
+
+@asynccontextmanager
+async def served(app: ASGIApp, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> AsyncIterator[str]:
+    """Answer on the running event loop while the block lasts, at the URL that it yields."""
+    server, listener, url = _listen(app, host, port, token)
+    server.capture_signals = nullcontext  # type: ignore[assignment,method-assign]  # Ctrl-C belongs to the caller
+    running = asyncio.create_task(server.serve([listener]))
+    try:
+        yield url
+    finally:
+        server.should_exit = True
+        await running
