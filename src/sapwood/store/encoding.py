@@ -1,0 +1,70 @@
+"""Values as JSON that keeps their types, so that a judge sees the same row after a resume as before it."""
+
+import json
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+TAG = "$type"
+
+# A subclass comes before its base.
+_TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "tuple": (tuple, list, tuple),
+    "set": (set, list, set),
+    "dict": (Mapping, lambda mapping: [list(pair) for pair in mapping.items()], dict),
+    "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
+    "date": (date, date.isoformat, date.fromisoformat),
+    "time": (time, time.isoformat, time.fromisoformat),
+    "timedelta": (
+        timedelta,
+        lambda span: [span.days, span.seconds, span.microseconds],
+        lambda parts: timedelta(*parts),
+    ),
+    "decimal": (Decimal, str, Decimal),
+    "uuid": (UUID, str, UUID),
+    "bytes": (bytes, lambda data: b64encode(data).decode(), b64decode),
+}
+
+
+def _tagged(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, list):
+        return [_tagged(part) for part in value]
+    if isinstance(value, dict) and TAG not in value and all(isinstance(name, str) for name in value):
+        return {name: _tagged(part) for name, part in value.items()}
+    for name, (kind, take_apart, _) in _TYPES.items():
+        if isinstance(value, kind):
+            return {TAG: name, "value": _tagged(take_apart(value))}
+    plain = value.tolist() if hasattr(value, "tolist") else value  # NumPy and torch
+    return str(value) if type(plain) is type(value) else _tagged(plain)
+
+
+def _untagged(mapping: dict[str, Any]) -> Any:
+    return _TYPES[mapping[TAG]][2](mapping["value"]) if TAG in mapping else mapping
+
+
+_encoder = json.JSONEncoder(separators=(",", ":"))
+loads = json.JSONDecoder(object_hook=_untagged).decode
+
+
+def dumps(value: Any) -> str:
+    """Arrays become lists, and an object of an unknown type becomes its text."""
+    return _encoder.encode(_tagged(value))
+
+
+def storable(text: str) -> str:
+    """The text with a question mark for each lone surrogate, which UTF-8 cannot hold."""
+    return text.encode(errors="replace").decode()
+
+
+def message_text(content: Any) -> str:
+    """The words of a prompt, a message or a list of either."""
+    if isinstance(content, list):
+        return "\n".join(map(message_text, content))
+    if isinstance(content, dict):
+        return message_text(content.get("content", content.get("text")))
+    return "" if content is None else storable(str(content))

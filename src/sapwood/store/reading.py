@@ -1,0 +1,74 @@
+"""Reading groups back. Records are rebuilt as they were saved, without being validated again."""
+
+from sqlite3 import Connection
+from struct import unpack
+from typing import Any
+
+from sapwood.records import AgentTrace, Group, Ids, Item, Judgement, Node, Origin, Rollout, Task, Turn
+from sapwood.store.encoding import loads
+from sapwood.store.records import Event
+
+
+class Reader:
+    """One load, within which a stored node is one object."""
+
+    def __init__(self, db: Connection) -> None:
+        self.db = db
+        self._nodes: dict[int | None, Node] = {}
+
+    def group(self, key: int) -> Group:
+        for node_id, parent, author, version, tokens, logprobs in self.db.execute(
+            "SELECT nodes.* FROM holds JOIN nodes ON id = node WHERE key = ? ORDER BY node", (key,)
+        ).fetchall():
+            if node_id not in self._nodes:
+                self._nodes[node_id] = Node(
+                    self._nodes.get(parent), _unpack("i", tokens), author, _unpack("f", logprobs), version, node_id
+                )
+        prompt, record, task_record = self.db.execute(
+            "SELECT groups.prompt, record, task FROM groups JOIN tasks USING (key) WHERE key = ?", (key,)
+        ).fetchone()
+        task = _task(loads(task_record))
+        replies = self.db.execute("SELECT response, record FROM replies WHERE key = ? ORDER BY position", (key,))
+        items = [self._item(loads(item), response, task) for response, item in replies]
+        return Group.model_construct(task=task, prompt=self._nodes[prompt], items=items, **loads(record))
+
+    def _item(self, record: dict[str, Any], response: str, task: Task) -> Item:
+        rollout, agent = {"response": response} | record["rollout"], record["agent"]
+        rollout["leaf"] = self._nodes.get(rollout["leaf"])
+        rollout["side_leaves"] = [self._nodes[leaf] for leaf in rollout["side_leaves"]]
+        agent["turns"] = [Turn.model_construct(**turn | {"node": self._nodes[turn["node"]]}) for turn in agent["turns"]]
+        record.update(
+            uid=Ids.model_construct(**record["uid"]),
+            data=_task(record["data"]) if record["data"] else task,
+            rollout=Rollout.model_construct(**rollout),
+            judger=Judgement.model_construct(**record["judger"]),
+            agent=AgentTrace.model_construct(**agent),
+        )
+        return Item.model_construct(**record)
+
+    def events(self, key: int) -> list[Event]:
+        rows = self.db.execute(
+            "SELECT time, observation, state, reason FROM events WHERE key = ? ORDER BY rowid", (key,)
+        )
+        return [Event(*row) for row in rows]
+
+    def steps(self, key: int) -> list[int]:
+        """The steps whose batches held the group."""
+        return [
+            step for (step,) in self.db.execute("SELECT DISTINCT step FROM batches WHERE key = ? ORDER BY 1", (key,))
+        ]
+
+
+def why_left_out(group: Group, item: Item | None, steps: list[int]) -> str | None:
+    """An item's own reason, or else its group's, if the group ended before any step took it."""
+    if item and item.left_out:
+        return item.left_out
+    return (group.reason or group.state) if group.state in ("failed", "dropped") and not steps else None
+
+
+def _task(record: dict[str, Any]) -> Task:
+    return Task.model_construct(**record | {"origin": Origin(*record["origin"])})
+
+
+def _unpack(code: str, data: bytes) -> tuple[Any, ...]:
+    return unpack(f"<{len(data) // 4}{code}", data)

@@ -1,0 +1,215 @@
+"""Writing groups. What is already stored as it stands is not written again."""
+
+import json
+import time
+from array import array
+from collections.abc import Iterable, Iterator
+from sqlite3 import Connection
+from struct import pack
+from typing import Any
+
+from sapwood.records import Group, Item, Node, Task
+from sapwood.store.encoding import dumps, message_text, storable
+
+TRAINING = -1
+"""The `eval_step` of a training group."""
+
+_EACH = "(SELECT value FROM json_each(?))"
+
+
+class Writer:
+    """The work of one transaction. Node ids wait in `node_ids` until it has been committed."""
+
+    def __init__(self, db: Connection) -> None:
+        self.db = db
+        self.node_ids: dict[Node, int] = {}
+        self._released: set[int] = set()
+
+    def write(self, groups: Iterable[Group]) -> list[int]:
+        """The groups' keys."""
+        listed = list(groups)
+        latest = {_identity(group): group for group in listed}
+        keys = {identity: self._write_group(group) for identity, group in latest.items()}
+        self._write_texts({keys[identity]: group for identity, group in latest.items()})
+        self._free_nodes(self._released)
+        draws = [group.id + 1 for group in listed if group.split == "train"]
+        self.db.execute("UPDATE progress SET next_draw = ?1 WHERE next_draw < ?1", (max(draws, default=0),))
+        return [keys[_identity(group)] for group in listed]
+
+    def delete(self, keys: list[int]) -> None:
+        listed = (json.dumps(keys),)
+        nodes = {node for (node,) in self.db.execute(f"SELECT node FROM holds WHERE key IN {_EACH}", listed)}
+        self._forget_words(keys)
+        self.db.execute(f"DELETE FROM groups WHERE key IN {_EACH}", listed)
+        self._free_nodes(nodes)
+
+    def _write_group(self, group: Group) -> int:
+        db, identity = self.db, _identity(group)
+        stored = db.execute("SELECT key, state, reason FROM groups WHERE eval_step = ? AND id = ?", identity).fetchone()
+        key = stored[0] if stored else None
+        held = {node for (node,) in db.execute("SELECT node FROM holds WHERE key = ?", (key,))}
+        needed = {self._node_id(node, held) for node in _nodes(group)}
+        state = (group.state, group.reason and storable(group.reason))
+        source, row = group.task.origin
+        record = dumps({name: value for name, value in group if name not in ("task", "prompt", "items")})
+        (key,) = db.execute(
+            """INSERT INTO groups VALUES (?1, ?3, ?2, ?4, ?4, ?5, ?6, ?7, ?8, ?9, ?10) ON CONFLICT (key) DO UPDATE SET
+            (step, state, reason, source, row, prompt, record) = (?4, ?5, ?6, ?7, ?8, ?9, ?10),
+            last_step = max(last_step, ?4) RETURNING key""",
+            (key, *identity, group.step, *state, storable(source), row, self.node_ids[group.prompt], record),
+        ).fetchone()
+        db.executemany("INSERT INTO holds VALUES (?, ?)", [(key, node) for node in needed - held])
+        db.executemany("DELETE FROM holds WHERE key = ? AND node = ?", [(key, node) for node in held - needed])
+        self._released |= held - needed
+
+        events = list(self._write_items(key, group.items))
+        if not stored or stored[1:] != state:
+            events.append((None, *state))
+        db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", [(key, time.time(), *event) for event in events])
+        return key
+
+    def _node_id(self, node: Node, held: set[int]) -> int:
+        if node in self.node_ids:
+            return self.node_ids[node]
+        found = node.id
+        if found not in held:
+            row = (
+                node.parent and self.node_ids[node.parent],
+                node.author,
+                node.version,
+                pack(f"<{len(node.tokens)}i", *node.tokens),
+                # By way of array, which rounds what float32 cannot hold where struct would raise.
+                pack(f"<{len(node.logprobs)}f", *array("f", node.logprobs)),
+            )
+            # An id may be of a node since pruned, or of another store.
+            if found is None or self.db.execute("SELECT * FROM nodes WHERE id = ?", (found,)).fetchone() != (
+                found,
+                *row,
+            ):
+                found = self.db.execute("INSERT INTO nodes VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+        assert found is not None
+        self.node_ids[node] = found
+        return found
+
+    def _write_items(self, key: int, items: list[Item]) -> Iterator[tuple[int | None, str, str | None]]:
+        """Write the rows that queries scan, and yield what happened to each item."""
+        stored = self._replace("items", key, [(key, position, *_summary(item)) for position, item in enumerate(items)])
+        scores = [
+            (key, position, judge, _number(item.judger.reward[judge]))
+            for position, item in enumerate(items)
+            for judge in sorted(item.judger.reward)
+        ]
+        self._replace("scores", key, scores)
+        before = {observation: (left_out, failures) for _, _, observation, left_out, failures, *_ in stored}
+        for item in items:
+            observation = item.uid.observation_id
+            left_out, failures = before.pop(observation, (None, 0))
+            for failure in item.extra.get("failures", [])[failures:]:
+                yield observation, "attempt failed", storable(str(failure))
+            if item.left_out and storable(item.left_out) != left_out:
+                yield observation, "left out", storable(item.left_out)
+        yield from ((observation, "removed", None) for observation in before)
+
+    def _write_texts(self, groups: dict[int, Group]) -> None:
+        """Write the long rows, and index the words of the groups whose text changed, all in one go."""
+        changes, reworded = [], []
+        for key, group in groups.items():
+            task = dumps(_task_record(group.task))
+            tasks = [(key, message_text(group.task.prompt), task)]
+            replies = [(key, position, *self._reply(item, group, task)) for position, item in enumerate(group.items)]
+            for table, rows in (("tasks", tasks), ("replies", replies)):
+                if (stored := self._rows(table, key)) != rows:
+                    changes.append((table, key, rows))
+                    if [row[:-1] for row in stored] != [row[:-1] for row in rows]:
+                        reworded.append(key)
+        self._forget_words(reworded)
+        for change in changes:
+            self._overwrite(*change)
+        self.db.execute(
+            f"INSERT INTO words (rowid, text) SELECT * FROM group_text WHERE key IN {_EACH}", (json.dumps(reworded),)
+        )
+
+    def _reply(self, item: Item, group: Group, group_task: str) -> tuple[str, str, str]:
+        ids, response = self.node_ids, storable(item.rollout.response)
+        rollout = vars(item.rollout) | {
+            "leaf": item.rollout.leaf and ids[item.rollout.leaf],
+            "side_leaves": [ids[leaf] for leaf in item.rollout.side_leaves],
+        }
+        if response == item.rollout.response:
+            del rollout["response"]
+        turns = [vars(turn) | {"node": ids[turn.node]} for turn in item.agent.turns]
+        own_task = item.data is not group.task and dumps(_task_record(item.data)) != group_task
+        record = vars(item) | {
+            "uid": vars(item.uid),
+            "data": _task_record(item.data) if own_task else None,
+            "rollout": rollout,
+            "judger": vars(item.judger),
+            "agent": vars(item.agent) | {"turns": turns},
+        }
+        tool_output = message_text([message for message in item.agent.messages if message.get("role") != "assistant"])
+        return response, tool_output, dumps(record)
+
+    def _rows(self, table: str, key: int) -> list[tuple[Any, ...]]:
+        return self.db.execute(f"SELECT * FROM {table} WHERE key = ? ORDER BY 1, 2", (key,)).fetchall()
+
+    def _replace(self, table: str, key: int, rows: list[Any]) -> list[tuple[Any, ...]]:
+        """Make these the group's rows of the table, and return the ones it had."""
+        if (stored := self._rows(table, key)) != rows:
+            self._overwrite(table, key, rows)
+        return stored
+
+    def _overwrite(self, table: str, key: int, rows: list[Any]) -> None:
+        self.db.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
+        if rows:
+            self.db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
+
+    def _forget_words(self, keys: list[int]) -> None:
+        self.db.execute(
+            f"INSERT INTO words (words, rowid, text) SELECT 'delete', * FROM group_text WHERE key IN {_EACH}",
+            (json.dumps(keys),),
+        )
+
+    def _free_nodes(self, candidates: set[int]) -> None:
+        self.db.executemany(
+            "DELETE FROM nodes WHERE id = ?1 AND NOT EXISTS (SELECT 1 FROM holds WHERE node = ?1)", zip(candidates)
+        )
+
+
+def _identity(group: Group) -> tuple[int, int]:
+    return group.step if group.split == "eval" else TRAINING, group.id
+
+
+def _nodes(group: Group) -> dict[Node, None]:
+    """Every node that the group needs, parents first."""
+    ends: list[Node | None] = [group.prompt]
+    for item in group.items:
+        ends += [*item.rollout.side_leaves, item.rollout.leaf, *(turn.node for turn in item.agent.turns)]
+    nodes: dict[Node, None] = {}
+    for node in ends:
+        branch = []
+        while node is not None and node not in nodes:
+            branch.append(node)
+            node = node.parent
+        nodes.update(dict.fromkeys(reversed(branch)))
+    return nodes
+
+
+def _task_record(task: Task) -> dict[str, Any]:
+    return vars(task) | {"origin": list(task.origin)}
+
+
+def _number(value: float | None) -> float | None:
+    return None if value is None else float(value)
+
+
+def _summary(item: Item) -> tuple[Any, ...]:
+    return (
+        item.uid.observation_id,
+        item.left_out and storable(item.left_out),
+        len(item.extra.get("failures", [])),
+        _number(item.reward),
+        _number(item.advantage),
+        item.rollout.finish_reason,
+        item.rollout.num_return_tokens,
+        len(item.agent.turns),
+    )
