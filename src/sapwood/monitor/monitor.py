@@ -1,0 +1,114 @@
+"""The one object that a training loop reports to."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from typing import Any, Self
+
+from sapwood.config.schema import Config
+from sapwood.monitor.history import EVALS, METRICS, HistoryFile, Row, plain, read_history
+from sapwood.monitor.loggers import Feed, check, sample_table
+from sapwood.monitor.rules import PATIENCE, findings
+from sapwood.monitor.session import session_id
+from sapwood.monitor.terminal import Terminal, describe_evaluation, describe_outcome
+from sapwood.records import Group
+
+
+class Monitor:
+    """Stores, shows and logs a run's steps from `first_step` on. Entering it drops what is stored of those steps.
+
+    Only the process that trains keeps the record. In the modes `explore` and `bench`, and with `dry`, a monitor
+    writes no file and starts no logger.
+    """
+
+    def __init__(self, config: Config, total_steps: int, first_step: int = 1, *, dry: bool = False) -> None:
+        self._config = config
+        self._total_steps = total_steps
+        self._first_step = first_step
+        self._records = config.mode in ("both", "train") and not dry
+        self._loggers = check(config) if self._records else {}
+        self._feeds: list[Feed] = []
+        self._terminal = Terminal(total_steps, first_step)
+        self._evaluations: dict[int, Row] = {}
+        self._first_rows: list[Row] = []
+        self._last_rows: deque[Row] = deque(maxlen=PATIENCE)
+        self._warned: set[str] = set()
+
+    def __enter__(self) -> Self:
+        output = self._config.output
+        if self._records:
+            session_id(output)
+            self._metrics_file = HistoryFile(output / METRICS, self._first_step)
+            self._evals_file = HistoryFile(output / EVALS, self._first_step)
+            for row, _ in read_history(output / METRICS):
+                self._remember(row)
+        if self._records or self._config.mode == "explore":
+            stored = (row for row, _ in read_history(output / EVALS))
+            self._evaluations = {row["step"]: row for row in stored if row["step"] < self._first_step}
+        with ExitStack() as stack:
+            self._terminal.open()
+            stack.callback(self._terminal.close)
+            for name, logger in self._loggers.items():
+                self._feeds.append(Feed(name, logger, self._config, self._first_step, self.evaluations, self.warn))
+                stack.callback(self._feeds[-1].close)
+            self._close = stack.pop_all().close
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if self._feeds:
+            self.activity("Waiting for the loggers")
+        self._close()
+        if error_type is None and (outcome := describe_outcome(self.evaluations)):
+            self._terminal.say(outcome, "bold")
+
+    @property
+    def evaluations(self) -> list[Row]:
+        """Every evaluation's row in the order of the steps, those from before a resume too."""
+        return [self._evaluations[step] for step in sorted(self._evaluations)]
+
+    def step(self, row: Mapping[str, Any], groups: Sequence[Group] = ()) -> None:
+        """Report a finished step. Do so before its checkpoint is saved, so that no resume can skip its row."""
+        stored = plain(row)
+        step = stored["step"]
+        if self._records:
+            self._metrics_file.put(stored)
+        self._terminal.step(stored)
+        settings = self._config.monitor
+        sampled = step % settings.samples_every == 0 or step in (1, self._total_steps)
+        for feed in self._feeds:
+            feed.send(stored, samples=sample_table(groups, settings.samples) if sampled else [])
+        latest = dict(row)  # with its NaNs
+        rows = [*self._first_rows, *self._last_rows] if self._remember(latest) else [latest]
+        for about, text in findings(rows, groups, self._config, max(1, min(PATIENCE, self._total_steps))):
+            self.warn(text, about)
+
+    def evaluation(self, step: int, results: Mapping[str, float | None]) -> None:
+        """Report the evaluation of the weights after `step`, where 0 is before training."""
+        row = plain({"step": step, **results})
+        if self._records:
+            self._evals_file.put(row)
+        self._evaluations[step] = row
+        self._terminal.say(describe_evaluation(row), "green")
+        for feed in self._feeds:
+            feed.send(row, prefix="eval/")
+
+    def activity(self, text: str, done: int | None = None, total: int | None = None) -> None:
+        """Show what the run is doing now. It is cheap enough to call for every reply."""
+        self._terminal.activity(text, done, total)
+
+    def note(self, text: str) -> None:
+        """Print a line that stays."""
+        self._terminal.say(text)
+
+    def warn(self, text: str, about: str | None = None) -> None:
+        """Print a warning, unless there has been one about the same thing."""
+        if (about or text) not in self._warned:
+            self._warned.add(about or text)
+            self._terminal.say(f"Warning: {text}", "yellow")
+
+    def _remember(self, row: Row) -> bool:
+        """Keep the first and the latest steps that sampled replies, which the warnings compare."""
+        if row.get("reward") is None and row.get("cut_off") is None:
+            return False
+        (self._first_rows if len(self._first_rows) < PATIENCE else self._last_rows).append(row)
+        return True
