@@ -1,16 +1,80 @@
 """The `data` section."""
 
-from typing import Any
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Discriminator, PositiveFloat, PositiveInt, Tag, model_validator
 
 from sapwood.config.base import PathOrHubName, Section
 
 
-class DataConfig(Section):
-    train: PathOrHubName | list[Any] | None = None
-    eval: PathOrHubName | list[Any] | None = None
-    demonstrations: PathOrHubName | list[Any] | None = None
+class LayoutConfig(Section):
+    """How rows are read. A key is a column's name in any letter case, or a dotted path such as `extra_info.answer`."""
+
     prompt_key: str | None = None
+    """The column with the prompt. Like the other keys, it is only needed where the layout is not recognised."""
     answer_key: str | None = None
+    """The column with the answer that judges compare with, or a list of accepted answers."""
+    response_key: str | None = None
+    """The column with a reply to imitate."""
+    chosen_key: str | None = None
+    """The column with the better reply of a pair."""
+    rejected_key: str | None = None
+    """The column with the worse reply of a pair."""
+    messages_key: str | None = None
+    """The column with a whole conversation."""
+    system_prompt: str | None = None
+    """A system message for every row that has none of its own."""
+
+
+class SourceConfig(LayoutConfig):
+    """One dataset. What it leaves unset, it takes from the `data` section."""
+
+    path: PathOrHubName | None = None
+    """A file, a folder, or a hub dataset such as `openai/gsm8k`."""
+    rows: list[Any] | None = None
+    """The rows themselves, in place of a path."""
+    split: str | None = None
+    """A hub dataset's split, or a word in the names of a folder's files. `all` takes everything."""
+    subset: str | None = None
+    """A hub dataset's subset, or a folder within the folder."""
+    weight: PositiveFloat | None = None
+    """This source's share of the draws, against 1 for a source without. With no weights, all rows count alike."""
+    data_source: str | dict[str, float] | None = None
+    """Chooses the judges for these rows, in place of their own `data_source`."""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.path is None) == (self.rows is None):
+            raise ValueError("give either path or rows.")
+        return self
+
+
+def _form(given: Any) -> str:
+    if isinstance(given, str | Path):
+        return "a path"
+    if not isinstance(given, list | tuple):
+        return "a source"
+    is_mix = any(not isinstance(entry, Mapping) or "path" in entry or "rows" in entry for entry in given[:1])
+    return "a mix" if is_mix else "the rows"
+
+
+_Source = Annotated[PathOrHubName, Tag("a path")] | Annotated[SourceConfig, Tag("a source")]
+_Entry = Annotated[_Source, Discriminator(lambda given: "a path" if isinstance(given, str | Path) else "a source")]
+Sources = Annotated[
+    _Source | Annotated[list[_Entry], Tag("a mix")] | Annotated[list[Any], Tag("the rows")], Discriminator(_form)
+]
+"""A path or hub name, a source with settings, a list of these, or a list of rows."""
+
+
+class DataConfig(LayoutConfig):
+    train: Sources | None = None
+    """The tasks to train on: a file, folder or hub name, a source with settings, a list of these, or a list of rows."""
+    eval: Sources | None = None
+    """The held-out tasks, in the same forms."""
+    demonstrations: Sources | None = None
+    """Rows with replies to imitate, in the same forms."""
     shuffle: bool = True
     """Draw the rows in a new random order in each epoch."""
     chat_template: bool = True
@@ -19,5 +83,5 @@ class DataConfig(Section):
     """Extra arguments for the chat template, such as `enable_thinking: false`."""
     reply_prefix: str = ""
     """Text that every reply is made to start with. It is not trained."""
-    max_prompt_tokens: int | None = None
+    max_prompt_tokens: PositiveInt | None = None
     """Leave out rows with a longer prompt, and count them."""

@@ -1,0 +1,117 @@
+"""Reading and checking every row of a dataset. `dev` and `fit` both come through here, so they cannot disagree."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike, fspath
+from pathlib import Path
+from typing import Any
+
+from sapwood.config.data import DataConfig, SourceConfig
+from sapwood.data.columns import Keys
+from sapwood.data.layouts import Layout, Needs
+from sapwood.data.oddities import Oddities
+from sapwood.data.rows import BadFile, BadRow, Row, compact, encode, kind
+from sapwood.data.sources import Split, open_source, python_rows
+from sapwood.data.taskset import Part, TaskSet
+from sapwood.errors import DataError
+from sapwood.records import Origin
+
+Problem = tuple[str, int | None, str]
+"""A file, a row, and what is wrong there."""
+
+
+def load_tasks(source: Any, config: DataConfig, split: Split = "train", needs: Needs = "prompt") -> TaskSet:
+    """Check every row of `source`, which is `config.train` or the like, or rows from Python.
+
+    One DataError lists all that is wrong, in every source of a mix.
+    """
+    sources = _as_sources(source, split)
+    digest = hashlib.sha256()
+    parts: list[Part] = []
+    problems: list[str] = []
+    warnings: list[str] = []
+    for place, each in enumerate(sources):
+        part, oddities = Part(Layout.of(config, needs, each), each.weight), Oddities()
+        digest.update(repr((part.layout, part.weight)).encode())
+        found: list[Problem] = []
+        label = f"data.{split}.{place}" if len(sources) > 1 else f"data.{split}"
+        for file, number, row, encoded in _checked_rows(each, split, part.layout.keys, label, found):
+            try:
+                oddities.see(row, part.layout.fields(row), file, number)
+            except BadRow as problem:
+                found.append((file, number, str(problem)))
+                continue
+            digest.update(encoded)
+            part.rows.append(compact(row, encoded))
+            part.files.append(file)
+            part.numbers.append(number)
+        if not part and not found:
+            problems.append(f"{each.path or label}: has no rows.")
+        problems += _report(found, none_is_good=not part)
+        warnings += oddities.warnings()
+        parts.append(part)
+    if problems:
+        raise DataError(*problems)
+    return TaskSet(parts, config.shuffle, digest.hexdigest(), warnings)
+
+
+def read_rows(source: SourceConfig | str | Path, split: Split = "train") -> Iterator[tuple[Origin, Row]]:
+    """Stream a source's rows as they are. After the last, one DataError lists those that could not be read."""
+    found: list[Problem] = []
+    for each in _as_sources(source, split):
+        keys = Layout.of(DataConfig(), "prompt", each).keys
+        for file, number, row, _ in _checked_rows(each, split, keys, "rows", found):
+            yield Origin(file, number), row
+    if found:
+        raise DataError(*_report(found))
+
+
+def _checked_rows(
+    source: SourceConfig, split: Split, keys: Keys, label: str, problems: list[Problem]
+) -> Iterator[tuple[str, int, Row, bytes]]:
+    """The rows that are objects within the limits, each with its JSON. The rest go to `problems`."""
+    try:
+        files = [(label, python_rows(source.rows, split))] if source.path is None else open_source(source, split, keys)
+    except DataError as error:
+        problems += [("", None, problem) for problem in error.problems]
+        return
+    for file, rows in files:
+        try:
+            for number, row in rows:
+                try:
+                    yield file, number, row, encode(row)
+                except BadRow as problem:
+                    problems.append((file, number, str(problem)))
+        except BadFile as problem:
+            problems.append((file, None, f": {problem}"))
+
+
+def _report(problems: list[Problem], none_is_good: bool = False) -> list[str]:
+    lines = [f"{file if number is None else Origin(file, number)}{what}" for file, number, what in problems]
+    if none_is_good and len(problems) > 1 and len({what for *_, what in problems}) == 1 and problems[0][1]:
+        return [f"{lines[0]} This goes for all {len(problems):,} rows."]
+    return lines
+
+
+def _as_sources(given: Any, split: Split) -> list[SourceConfig]:
+    if _names_source(given):
+        return [_as_source(given)]
+    if isinstance(given, list | tuple) and given and all(map(_names_source, given)):
+        return [_as_source(entry) for entry in given]
+    if given is None:
+        raise DataError(f"data.{split} is not set. Give a file, a folder, a hub dataset or rows.")
+    if not isinstance(given, Iterable) and not hasattr(given, "__getitem__"):
+        raise DataError(f"data.{split}: expected a path or rows, but found {kind(given)}.")
+    return [SourceConfig.model_construct(rows=given)]
+
+
+def _names_source(given: Any) -> bool:
+    if isinstance(given, Mapping):
+        return ("path" in given or "rows" in given) and given.keys() <= SourceConfig.model_fields.keys()
+    return isinstance(given, str | PathLike | SourceConfig)
+
+
+def _as_source(given: Any) -> SourceConfig:
+    if isinstance(given, str | PathLike):
+        return SourceConfig.model_construct(path=fspath(given))
+    return SourceConfig.model_validate(given)

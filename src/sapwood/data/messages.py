@@ -1,0 +1,99 @@
+"""Conversations and tools, from OpenAI's and ShareGPT's forms to the one that chat templates take."""
+
+from typing import Any
+
+from pydantic_core import from_json
+
+from sapwood.data.rows import BadRow, kind
+from sapwood.errors import suggestion
+from sapwood.records import Message
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+}
+KEYS = {"role": "role", "from": "role", "content": "content", "value": "content", "tool_calls": "tool_calls"}
+
+
+def to_messages(value: Any, field: str) -> list[Message]:
+    value = _decoded(value, field)
+    if type(value) is dict:
+        value = [value]
+    if type(value) is not list:
+        raise BadRow(f"expected text or a list of messages, but found {kind(value)}.", field)
+    if not value:
+        raise BadRow("is empty. Fill it in, or remove the row.", field)
+    return [_message(entry, f"{field}, message {number}") for number, entry in enumerate(value, 1)]
+
+
+def to_tools(value: Any, field: str) -> list[dict[str, Any]] | None:
+    """Schemas, as given. A column of anything else, such as the names of tools, is just one of the row's columns."""
+    tools = _decoded(value, field)
+    if type(tools) is not list:
+        return None
+    schemas = [_decoded(tool, field) for tool in tools]
+    if not any(type(schema) is dict for schema in schemas):
+        return None
+    if not all(type(schema) is dict and all(type(key) is str for key in schema) for schema in schemas):
+        raise BadRow("every tool must be a JSON schema object.", field)
+    return schemas
+
+
+def _decoded(value: Any, field: str) -> Any:
+    """CSV, and Parquet files that avoid structs, hold lists and objects as JSON text."""
+    if type(value) is not str or not value.lstrip().startswith(("[", "{")):
+        return value
+    try:
+        return from_json(value)
+    except ValueError as error:
+        raise BadRow(f"is not valid JSON ({error}).", field) from None
+
+
+def _message(given: Any, field: str) -> Message:
+    if type(given) is str and given.startswith('{"'):
+        given = _decoded(given, field)
+    if type(given) is not dict:
+        raise BadRow(
+            f'expected {{"role": ..., "content": ...}}, but found {kind(given)}. Give messages, or one text and no list.',
+            field,
+        )
+    message = {KEYS.get(str(key).lower()) or str(key): value for key, value in given.items() if value is not None}
+    if "role" not in message:
+        raise BadRow("has no role. Add one: system, user, assistant or tool.", field)
+    role = str(message["role"]).strip().lower()
+    if role not in ROLES:
+        raise BadRow(f"unknown role {role!r:.40}. {suggestion(role[:40], set(ROLES.values()))}", field)
+    message["role"] = ROLES[role]
+    if role == "function_call":
+        message["tool_calls"] = message.pop("content", None)
+    if calls := _decoded(message.pop("tool_calls", None) or message.pop("function_call", None), field):
+        message["tool_calls"] = [_tool_call(call, field) for call in (calls if type(calls) is list else [calls])]
+        message.setdefault("content", "")  # Most templates fail on a null, or print "None".
+    if type(message.get("content")) is not str:
+        message["content"] = _text(message.get("content"), field)
+    return message
+
+
+def _text(content: Any, field: str) -> str:
+    if type(content) in (int, float):
+        return str(content)
+    if type(content) is not list:
+        raise BadRow(f"expected text as content, but found {kind(content)}.", field)
+    parts = [part.get("text") if type(part) is dict else part for part in content]
+    if not all(type(part) is str for part in parts):
+        raise BadRow("has content other than text, such as an image. Remove that part.", field)
+    return "".join(parts)  # type: ignore[arg-type]
+
+
+def _tool_call(call: Any, field: str) -> dict[str, Any]:
+    function = call.get("function", call) if type(call) is dict else None
+    if type(function) is not dict or type(function.get("name")) is not str:
+        raise BadRow('a tool call needs {"function": {"name": ..., "arguments": ...}}.', field)
+    field = f"{field}, arguments of {function['name']}"
+    arguments = _decoded(function.get("arguments") or {}, field)
+    if type(arguments) is not dict:
+        raise BadRow(f"expected a JSON object, but found {kind(arguments)}.", field)
+    identity = {"id": call["id"]} if call.get("id") is not None else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}

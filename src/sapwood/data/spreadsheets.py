@@ -1,0 +1,77 @@
+"""CSV and TSV as spreadsheets save them. Every cell stays text, and an empty one is None."""
+
+import csv
+from collections import Counter
+from itertools import islice
+from typing import NamedTuple, TextIO
+
+from sapwood.data.columns import KNOWN_NAMES, Keys, normal
+from sapwood.data.rows import MAX_ROW_BYTES, TOO_LARGE, BadFile, BadRow, Numbered, bounded_lines
+
+HEADER_WITHIN_LINES = 50
+
+
+class Header(NamedTuple):
+    delimiter: str
+    number: int
+    cells: list[str]
+
+
+def read_spreadsheet(text: TextIO, form: str, keys: Keys) -> Numbered:
+    """Rows are numbered as a spreadsheet shows them, so the header and any title count."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
+    header = _find_header(list(islice(bounded_lines(text), HEADER_WITHIN_LINES)), form, keys)
+    if header is None:
+        return
+    names = [cell.strip() for cell in header.cells]
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise BadFile(f"the header in row {header.number} has the column {repeated[0]!r} twice. Rename one.")
+    # A space at the start of a reply is part of it, unless the header shows that the writer pads every cell.
+    padded = any(cell.startswith(" ") for cell in header.cells[1:])
+    text.seek(0)
+    reader = csv.reader(bounded_lines(text), delimiter=header.delimiter, skipinitialspace=padded, strict=True)
+    number = 0
+    try:
+        for number, cells in enumerate(reader, 1):
+            if number > header.number and "".join(cells).strip() and cells != header.cells:
+                yield number, _row(names, cells, header.delimiter)
+    except csv.Error as error:
+        quoting = f'is not valid CSV ({error}). Put the cell in quotes, and write each quote within it as "".'
+        yield number + 1, BadRow(TOO_LARGE if "field limit" in str(error) else quoting)
+
+
+def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str | None] | BadRow:
+    if len(cells) > len(names) and "".join(cells[len(names) :]).strip():
+        return BadRow(
+            f"has {len(cells)} cells under {len(names)} columns. Put a cell that holds {delimiter!r} in quotes."
+        )
+    cells += [""] * (len(names) - len(cells))
+    return {
+        name or f"column {place}": cell or None
+        for place, (name, cell) in enumerate(zip(names, cells), 1)
+        if name or cell.strip()
+    }
+
+
+def _find_header(lines: list[str], form: str, keys: Keys) -> Header | None:
+    """The row that names most known columns or, where none does, the first that is as wide as the table."""
+    known = KNOWN_NAMES | {normal(key) for key in keys if key}
+    try:
+        rows = [
+            Header(delimiter, number, cells)
+            for delimiter in ("\t,;|" if form == ".tsv" else ",;\t|")
+            for number, cells in enumerate(csv.reader(lines, delimiter=delimiter), 1)
+            if "".join(cells).strip()
+        ]
+    except csv.Error as error:
+        raise BadFile(TOO_LARGE) from error
+    widths = Counter((row.delimiter, len(row.cells)) for row in rows)
+
+    def likelihood(row: Header) -> tuple[int, ...]:
+        filled = [cell for cell in row.cells if cell.strip()]
+        if named := len(known.intersection(map(normal, filled))):
+            return named, len(filled) > 1, -row.number, len(row.cells)
+        as_wide = widths[row.delimiter, len(row.cells)]
+        return 0, len(filled) > 1 and 2 * as_wide > len(rows) // 4, len(filled) > 1, -row.number, as_wide
+
+    return max(rows, key=likelihood, default=None)

@@ -1,0 +1,123 @@
+"""A checked dataset, and the order in which a run draws from it."""
+
+import hashlib
+import math
+from array import array
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate, compress
+from typing import Any, overload
+
+from sapwood.data.layouts import Layout
+from sapwood.data.rows import Row, expand
+from sapwood.errors import DataError
+from sapwood.records import Origin, Task
+
+
+@dataclass
+class Part:
+    """The rows of one source. Tasks are made on demand, since a million of them would take gigabytes."""
+
+    layout: Layout
+    weight: float | None
+    rows: list[bytes | Row] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    numbers: "array[int]" = field(default_factory=lambda: array("q"))
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def task(self, index: int) -> Task:
+        return self.layout.task(expand(self.rows[index]), Origin(self.files[index], self.numbers[index]))
+
+    def keep(self, flags: Sequence[bool]) -> "Part":
+        rows, files = list(compress(self.rows, flags)), list(compress(self.files, flags))
+        return replace(self, rows=rows, files=files, numbers=array("q", compress(self.numbers, flags)))
+
+
+class TaskSet(Sequence[Task]):
+    def __init__(self, parts: Sequence[Part], shuffle: bool, fingerprint: str, warnings: list[str]) -> None:
+        self.fingerprint = fingerprint
+        """A hash of the rows and of how they are read. It does not depend on where the files are."""
+        self.warnings = warnings
+        """Rows that work, but are unlike the others."""
+        self._parts = [part for part in parts if part]
+        self._starts = [0, *accumulate(map(len, self._parts))]
+        self._shuffle = shuffle
+        weights = [part.weight or 1.0 for part in self._parts]
+        is_weighted = any(part.weight for part in self._parts)
+        self._shares = [weight / sum(weights) for weight in weights] if is_weighted else None
+        self._orders: dict[tuple[int, int], tuple[list[int], Any]] = {}
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __repr__(self) -> str:
+        return f"<TaskSet of {len(self):,} tasks>"
+
+    def __iter__(self) -> Iterator[Task]:
+        return (part.task(index) for part in self._parts for index in range(len(part)))
+
+    @overload
+    def __getitem__(self, index: int) -> Task: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Task]: ...
+    def __getitem__(self, index: int | slice) -> Task | list[Task]:
+        place = range(len(self))[index]
+        if isinstance(place, range):
+            return [self[each] for each in place]
+        part = bisect_right(self._starts, place) - 1
+        return self._parts[part].task(place - self._starts[part])
+
+    def draw(self, n: int, seed: int) -> Task:
+        """Draw number `n`, from 0, of an endless run of epochs. In a weighted mix each source has its own epochs."""
+        if not self:
+            raise DataError("No rows are left to draw from.")
+        if self._shares is None:
+            return self[self._place(n, len(self), seed, 0)]
+        part, turn = whose_turn(n, self._shares)
+        return self._parts[part].task(self._place(turn, len(self._parts[part]), seed, part))
+
+    def keep(self, flags: Sequence[bool]) -> "TaskSet":
+        """The rows whose flag is true, with their origins and their sources' weights."""
+        marks = [bool(flag) for flag in flags]
+        if len(marks) != len(self):
+            raise ValueError(f"Expected {len(self)} flags, one for each row, but got {len(marks)}.")
+        if all(marks):
+            return self
+        parts = [part.keep(marks[start : start + len(part)]) for part, start in zip(self._parts, self._starts)]
+        fingerprint = hashlib.sha256(self.fingerprint.encode() + bytes(marks)).hexdigest()
+        return TaskSet(parts, self._shuffle, fingerprint, self.warnings)
+
+    def _place(self, turn: int, size: int, seed: int, part: int) -> int:
+        epoch, place = divmod(turn, size)
+        if not self._shuffle:
+            return place
+        # Two slots a part, since draws near the end of an epoch may come out of order.
+        slot, entropy = (part, epoch % 2), [seed, part, epoch]
+        cached = self._orders.get(slot)
+        if cached is None or cached[0] != entropy:
+            cached = self._orders[slot] = entropy, _permutation(size, entropy)
+        return int(cached[1][place])
+
+
+def whose_turn(n: int, shares: Sequence[float]) -> tuple[int, int]:
+    """The source of draw `n`, and how many draws it has had before.
+
+    Draw k of a source is due at time (k + 1/2) / share, and draws go in order of time. So every stretch of draws has
+    the right shares, and `n` is reached by counting what is due a little earlier and stepping on from there.
+    """
+    earlier = max(0, n - 2 * len(shares))
+    counts = [math.floor(earlier * share + 0.5) for share in shares]
+    for _ in range(n - sum(counts) + 1):
+        source = min(range(len(shares)), key=lambda each: (counts[each] + 0.5) / shares[each])
+        counts[source] += 1
+    return source, counts[source] - 1
+
+
+def _permutation(size: int, entropy: list[int]) -> Any:
+    from numpy.random import MT19937, RandomState
+
+    # Unlike Generator, RandomState gives the same order in every NumPy version, which a resumed run relies on.
+    return RandomState(MT19937(entropy)).permutation(size)
