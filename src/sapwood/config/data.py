@@ -1,12 +1,47 @@
 """The `data` section."""
 
+import re
 from collections.abc import Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Discriminator, PositiveFloat, PositiveInt, Tag, model_validator
+from pydantic import (
+    BeforeValidator,
+    Discriminator,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    TypeAdapter,
+    ValidationInfo,
+    model_validator,
+)
 
-from sapwood.config.base import PathOrHubName, Section
+from sapwood.config.base import LocalPath, Section
+
+FILE_ENDINGS = (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".arrow", ".gz", ".txt", ".xlsx", ".zip")
+_LOCAL_PATH = TypeAdapter(LocalPath)
+
+
+def is_hub_name(name: str, path: Path) -> bool:
+    """Whether `name` is `owner/dataset`, and no attempt at `path`, however mistyped."""
+    has_form = re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", name) is not None
+    return (
+        has_form and not path.parent.is_dir() and not get_close_matches(path.suffix.lower(), FILE_ENDINGS, cutoff=0.7)
+    )
+
+
+def _locate(name: Any, info: ValidationInfo) -> Any:
+    """A file is beside the config even if it is not there yet, as when a task pipeline is to write it."""
+    if not isinstance(name, str | Path):
+        return name
+    if name == "":
+        raise ValueError("is empty. Give a file, a folder or a hub dataset.")
+    path = _LOCAL_PATH.validate_python(name, context=info.context)
+    return name if isinstance(name, str) and is_hub_name(name, path) else str(path)
+
+
+DataPath = Annotated[str, BeforeValidator(_locate)]
 
 
 class LayoutConfig(Section):
@@ -31,7 +66,7 @@ class LayoutConfig(Section):
 class SourceConfig(LayoutConfig):
     """One dataset. What it leaves unset, it takes from the `data` section."""
 
-    path: PathOrHubName | None = None
+    path: DataPath | None = None
     """A file, a folder, or a hub dataset such as `openai/gsm8k`."""
     rows: list[Any] | None = None
     """The rows themselves, in place of a path."""
@@ -56,11 +91,11 @@ def _form(given: Any) -> str:
         return "a path"
     if not isinstance(given, list | tuple):
         return "a source"
-    is_mix = any(not isinstance(entry, Mapping) or "path" in entry or "rows" in entry for entry in given[:1])
+    is_mix = any(not isinstance(entry, Mapping) or "path" in entry or "rows" in entry for entry in given)
     return "a mix" if is_mix else "the rows"
 
 
-_Source = Annotated[PathOrHubName, Tag("a path")] | Annotated[SourceConfig, Tag("a source")]
+_Source = Annotated[DataPath, Tag("a path")] | Annotated[SourceConfig, Tag("a source")]
 _Entry = Annotated[_Source, Discriminator(lambda given: "a path" if isinstance(given, str | Path) else "a source")]
 Sources = Annotated[
     _Source | Annotated[list[_Entry], Tag("a mix")] | Annotated[list[Any], Tag("the rows")], Discriminator(_form)

@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from sapwood.data.rows import BadRow, Row
+from sapwood.data.rows import EMPTY, BadRow, Row
 from sapwood.errors import suggestion
 
 # Where a row has several, the first that is filled counts.
@@ -77,8 +77,8 @@ def missing(row: Row, part: str, keys: Keys) -> BadRow:
     """Why the row has no `part`."""
     key = getattr(keys, part)
     for name in (key,) if key else NAMES[part]:
-        if has_key(row, name):
-            return BadRow("is empty. Fill it in, or remove the row.", _place(tuple(row), name)[0] if not key else key)  # type: ignore[index]
+        if (place := _place(tuple(row), name)) and has_key(row, name):
+            return BadRow(EMPTY, ".".join((place[0], *place[1])))
     return BadRow(_no_such_column(tuple(row), part, key), key or part)
 
 

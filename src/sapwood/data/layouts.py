@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from sapwood.config.data import DataConfig, SourceConfig
 from sapwood.data.columns import Cell, Keys, filled_cells, has_key, missing, normal
 from sapwood.data.messages import to_messages, to_tools
-from sapwood.data.rows import BadRow, Row, kind
+from sapwood.data.rows import EMPTY, BadRow, Row, kind
 from sapwood.errors import DataError
 from sapwood.records import Message, Origin, Task
 
@@ -157,7 +157,7 @@ def _content(cell: Cell) -> Content:
     if not isinstance(cell.value, str):
         return to_messages(cell.value, cell.field)
     if not cell.value or cell.value.isspace():
-        raise BadRow("is empty. Fill it in, or remove the row.", cell.field)
+        raise BadRow(EMPTY, cell.field)
     return cell.value
 
 
@@ -186,7 +186,7 @@ def _split_pair(chosen: Content, rejected: Content, field: str) -> tuple[Content
     """The prompt is what both start with, up to the last whole word or the last turn before they part."""
     cut = 0
     if isinstance(chosen, str) and isinstance(rejected, str):
-        shared = commonprefix([chosen, rejected])
+        shared = commonprefix([chosen, rejected])  # noqa: RUF071
         if TRANSCRIPT_TURN in shared:
             cut = shared.rindex(TRANSCRIPT_TURN) + len(TRANSCRIPT_TURN)
         elif last_word := re.match(r"\S*\s+", shared[::-1]):

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from sapwood.data.rows import BadRow, kind
+from sapwood.data.rows import EMPTY, BadRow, kind
 from sapwood.errors import suggestion
 from sapwood.records import Message
 
@@ -24,7 +24,7 @@ def to_messages(value: Any, field: str) -> list[Message]:
     if type(value) is not list:
         raise BadRow(f"expected text or a list of messages, but found {kind(value)}.", field)
     if not value:
-        raise BadRow("is empty. Fill it in, or remove the row.", field)
+        raise BadRow(EMPTY, field)
     return [_message(entry, f"{field}, message {number}") for number, entry in enumerate(value, 1)]
 
 
@@ -56,7 +56,7 @@ def _message(given: Any, field: str) -> Message:
         given = _decoded(given, field)
     if type(given) is not dict:
         raise BadRow(
-            f'expected {{"role": ..., "content": ...}}, but found {kind(given)}. Give messages, or one text and no list.',
+            f'expected {{"role": ..., "content": ...}}, but found {kind(given)}. Give messages or plain text.',
             field,
         )
     message = {KEYS.get(str(key).lower()) or str(key): value for key, value in given.items() if value is not None}

@@ -10,6 +10,7 @@ MAX_ROW_BYTES = 16 << 20
 MAX_DEPTH = 64
 TOO_LARGE = f"a row may have {MAX_ROW_BYTES >> 20} MiB at most. Keep large content in files, and name them in the row."
 TOO_DEEP = f"lists and objects may nest {MAX_DEPTH} deep at most. Flatten the row."
+EMPTY = "is empty. Fill it in, or remove the row."
 KINDS = {str: "text", list: "a list", dict: "an object", int: "a number", float: "a number", bool: "true or false"}
 
 Row = dict[str, Any]

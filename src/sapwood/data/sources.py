@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, Literal
 
-from sapwood.config.data import SourceConfig
+from sapwood.config.data import SourceConfig, is_hub_name
 from sapwood.data.columns import Keys
 from sapwood.data.files import BATCH_ROWS, FORMATS, format_of, read_file, rows_within
 from sapwood.data.rows import BadRow, Numbered, plain, without_padding
@@ -19,7 +19,6 @@ HELD_OUT = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "
 SPLIT_NAMES = {"train": TRAINING, "eval": HELD_OUT, "demonstrations": ("demonstrations", *TRAINING)}
 """In order of preference."""
 METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
-NOT_HUB_NAMES = (*FORMATS, ".txt", ".xlsx", ".xls", ".zip", ".yaml")
 
 
 def open_source(source: SourceConfig, split: Split, keys: Keys) -> list[tuple[str, Numbered]]:
@@ -33,11 +32,11 @@ def open_source(source: SourceConfig, split: Split, keys: Keys) -> list[tuple[st
         return [(str(file), read_file(file, keys)) for file in _choose_files(path, source, split)]
     if exists:
         return [(str(path), read_file(path, keys))]
-    if _could_be_on_hub(source.path or ""):
+    if is_hub_name(source.path or "", path):
         return [_open_hub(source, split)]
     beside = [file.name for file in path.parent.iterdir()] if path.parent.is_dir() else []
     nearest = get_close_matches(path.name, beside, n=1)
-    hint = f"Did you mean {nearest[0]!r}?" if nearest else "Paths in a config file are relative to that file."
+    hint = f"Did you mean {nearest[0]!r}?" if nearest else "A hub dataset is written as owner/name."
     raise DataError(f"{source.path}: no such file or folder. {hint}")
 
 
@@ -63,13 +62,6 @@ def _dataset_rows(dataset: Any) -> Iterator[Any]:
     for batch in dataset.iter(BATCH_ROWS):
         for cells in zip(*(batch[name] for name in batch)):
             yield without_padding(dict(zip(batch, cells)))
-
-
-def _could_be_on_hub(name: str) -> bool:
-    path = Path(name)
-    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
-    looks_like_file = get_close_matches(format_of(path), NOT_HUB_NAMES, cutoff=0.7)
-    return has_form and not looks_like_file and not path.parent.is_dir()
 
 
 def _open_hub(source: SourceConfig, split: Split) -> tuple[str, Numbered]:
@@ -99,7 +91,7 @@ def _choose_split(available: Collection[str], split: Split, name: str) -> str:
 
 def _choose_files(folder: Path, source: SourceConfig, split: Split) -> list[Path]:
     folder = folder / (source.subset or "")
-    files = sorted((file for file in _data_files(folder)), key=_natural_order)
+    files = sorted(_data_files(folder), key=_natural_order)
     if not files:
         raise DataError(f"{folder}: found no data files ({', '.join(FORMATS)}).")
     if source.split == "all":

@@ -2,6 +2,7 @@
 
 import csv
 from collections import Counter
+from collections.abc import Iterator, Set
 from itertools import islice
 from typing import NamedTuple, TextIO
 
@@ -54,24 +55,25 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str | 
 
 
 def _find_header(lines: list[str], form: str, keys: Keys) -> Header | None:
-    """The row that names most known columns or, where none does, the first that is as wide as the table."""
-    known = KNOWN_NAMES | {normal(key) for key in keys if key}
+    """The first row that names a known column or, where none does, the first that is as wide as the table."""
+    delimiters = "\t,;|" if form == ".tsv" else ",;\t|"
     try:
-        rows = [
-            Header(delimiter, number, cells)
-            for delimiter in ("\t,;|" if form == ".tsv" else ",;\t|")
-            for number, cells in enumerate(csv.reader(lines, delimiter=delimiter), 1)
-            if "".join(cells).strip()
-        ]
+        tables = {delimiter: list(csv.reader(lines, delimiter=delimiter)) for delimiter in delimiters}
     except csv.Error as error:
         raise BadFile(TOO_LARGE) from error
-    widths = Counter((row.delimiter, len(row.cells)) for row in rows)
+    known = KNOWN_NAMES | {normal(key) for key in keys if key}
+    candidates = [candidate for delimiter, table in tables.items() for candidate in _rated(delimiter, table, known)]
+    return max(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
-    def likelihood(row: Header) -> tuple[int, ...]:
-        filled = [cell for cell in row.cells if cell.strip()]
-        if named := len(known.intersection(map(normal, filled))):
-            return named, len(filled) > 1, -row.number, len(row.cells)
-        as_wide = widths[row.delimiter, len(row.cells)]
-        return 0, len(filled) > 1 and 2 * as_wide > len(rows) // 4, len(filled) > 1, -row.number, as_wide
 
-    return max(rows, key=likelihood, default=None)
+def _rated(delimiter: str, table: list[list[str]], known: Set[str]) -> Iterator[tuple[tuple[int, ...], Header]]:
+    rows = [(number, cells) for number, cells in enumerate(table, 1) if "".join(cells).strip()]
+    widths = Counter(len(cells) for _, cells in rows)
+    # A name that comes again in its column, such as a kind called "question", is a value.
+    repeats = Counter(cell for cells in {tuple(cells) for _, cells in rows} for cell in enumerate(cells))
+    for number, cells in rows:
+        filled = [cell for cell in enumerate(cells) if cell[1].strip()]
+        named = any(normal(cell[1]) in known and repeats[cell] == 1 for cell in filled)
+        is_wide, as_wide = len(filled) > 1, widths[len(cells)]
+        fits = is_wide and (named or 2 * as_wide > len(rows))
+        yield (named, fits, is_wide, -number, len(cells) if named else as_wide), Header(delimiter, number, cells)

@@ -1,0 +1,176 @@
+import datetime
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+
+from sapwood.config.data import DataConfig, SourceConfig
+from sapwood.data import load_tasks, read_rows
+from sapwood.data.rows import MAX_DEPTH, MAX_ROW_BYTES
+from sapwood.errors import DataError
+
+ROWS = [{"question": 'Pad 7; say "done",\nplease', "answer": "007"}, {"question": "Sodium’s symbol?", "answer": "NA"}]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+SHEET = 'question|answer\n"Pad 7; say ""done"",\nplease"|007\nSodium’s symbol?|NA\n'
+
+
+@pytest.fixture
+def save(tmp_path):
+    def write(name, content):
+        data = content if isinstance(content, bytes) else content.encode()
+        (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+        return tmp_path / name
+
+    return write
+
+
+def problems(source, **settings):
+    with pytest.raises(DataError) as raised:
+        load_tasks(source, DataConfig(**settings))
+    return raised.value.problems
+
+
+@pytest.mark.parametrize("resave", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n") + "\r\n", str.rstrip])
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.jsonl", LINES),
+        ("A.JSONL.gz", "\n" + LINES.replace("\n", "\n \n")),
+        ("a.json", LINES),
+        ("a.json", json.dumps(ROWS)),
+        ("a.jsonl", json.dumps(ROWS, indent=2)),
+        ("a.json.gz", json.dumps({"version": 1, "data": ROWS}, indent=2)),
+        ("a.json", json.dumps({name: [row[name] for row in ROWS] for name in ROWS[0]})),
+        ("a.csv", SHEET.replace("|", ",")),
+        ("a.csv", SHEET.replace("|", ", ")),
+        ("a.csv", "sep=;\n" + SHEET.replace("|", ";") + ";\n;\n"),
+        ("a.csv", "Quiz, week 3;\n;\n" + SHEET.replace("|", ";")),
+        ("a.csv", "Question\n" + SHEET.replace("|", ",")),
+        ("a.csv.gz", SHEET.replace("|", "\t")),
+        ("a.csv", SHEET.replace("|", ",") + "question,answer\n"),
+        ("a.tsv", SHEET.replace("|", "\t\t")),
+    ],
+)
+def test_files_as_people_save_them(save, name, content, resave):
+    tasks = load_tasks(save(name, resave(content)), DataConfig())
+    assert [task.row for task in tasks] == ROWS
+    assert tasks.fingerprint == load_tasks(ROWS, DataConfig()).fingerprint
+
+
+@pytest.mark.parametrize("keys", [{}, {"prompt_key": "frage"}])
+def test_a_header_with_unknown_names_is_found_below_a_title(save, keys):
+    path = save("a.csv", "Quiz, Woche 3\n\nFrage;Wert\nEins, zwei?;1,5\nDrei?;\n")
+    rows = [(origin.row, row) for origin, row in read_rows(SourceConfig(path=path, **keys))]
+    assert rows == [(4, {"Frage": "Eins, zwei?", "Wert": "1,5"}), (5, {"Frage": "Drei?", "Wert": None})]
+
+
+def test_a_cell_that_looks_like_a_column_name_is_not_the_header(save):
+    path = save("a.csv", "prompt,kind,part\nWhy?,question,answer\nHow?,question,input\n")
+    assert [task.prompt for task in load_tasks(path, DataConfig())] == ["Why?", "How?"]
+    path = save("b.csv", "ask,kind\nWhy?,question\nHow?,question\n")
+    assert [row["ask"] for _, row in read_rows(path)] == ["Why?", "How?"]
+
+
+def test_a_cell_keeps_its_leading_space(save):
+    assert load_tasks(save("a.csv", "prompt,completion\nIce is, cold.\n"), DataConfig())[0].response == " cold."
+
+
+def test_all_bad_rows_are_reported_at_once(save):
+    lines = ['{"prompt": "fine"}'] * 1000
+    lines[2], lines[9], lines[899], lines[999] = '{"prompt": ', "[1]", '{"prompt": ["a", "b"]}', '{"prompt": "\\ud800"}'
+    path = save("a.jsonl", "\n".join(lines))
+    places = [problem.split(": ")[0] for problem in problems([path, path.with_name("b.jsonl")])]
+    rows = ["row 3", "row 10", "row 900, prompt, message 1", "row 1000"]
+    assert places == [*(f"{path}, {row}" for row in rows), str(path.with_name("b.jsonl"))]
+
+
+def test_a_problem_of_every_row_is_told_once(save):
+    (problem,) = problems(save("a.jsonl", '{"ask": "q"}\n' * 70))
+    assert "row 1, prompt: no such column" in problem and problem.endswith("all 70 rows.")
+
+
+def test_read_rows_gives_the_good_rows_and_then_raises(save):
+    rows = read_rows(save("a.jsonl", '{"x": 1}\nbroken\n{"x": 3}\n'))
+    assert [next(rows)[1], next(rows)[1]] == [{"x": 1}, {"x": 3}]
+    with pytest.raises(DataError, match="row 2: is not valid JSON"):
+        next(rows)
+
+
+def nested(depth):
+    return '{"prompt": "q", "x": ' + "[" * (depth - 1) + "]" * (depth - 1) + "}\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.jsonl", "\n", "has no rows"),
+        ("a.csv", "", "has no rows"),
+        ("a.xlsx", "PK", "cannot read this kind of file"),
+        ("a.parquet", "not Parquet", "is not a readable .parquet file"),
+        ("a.json", '[{"prompt": "q"},\n{]', "line 2"),
+        ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists of rows (train, test)"),
+        ("a.csv", "prompt\ncafé\n".encode("cp1252"), "is not UTF-8 text"),
+        ("a.csv", "prompt,answer,answer\nq,1,2\n", "has the column 'answer' twice"),
+        ("a.csv", "prompt,answer\nq,1\nOne, two,3\n", "row 3: has 3 cells under 2 columns"),
+        ("a.csv", 'prompt,answer\n"open,1\nq,2\n', "row 2: is not valid CSV"),
+        ("a.jsonl", nested(MAX_DEPTH + 1), "row 1: lists and objects may nest 64 deep"),
+        pytest.param("a.jsonl", nested(100_000), "row 1: lists and objects may nest 64 deep", id="very deep"),
+    ],
+)
+def test_unreadable_files_name_the_cause(save, name, content, message):
+    (problem,) = problems(save(name, content))
+    assert name in problem and message in problem
+
+
+def test_the_limits_are_where_they_are_said_to_be(save):
+    assert len(load_tasks(save("a.jsonl", nested(MAX_DEPTH)), DataConfig())) == 1
+    assert len(load_tasks(save("a.csv", "prompt\n" + "x" * 200_000), DataConfig())[0].prompt) == 200_000
+    huge = {"prompt": "x" * MAX_ROW_BYTES}
+    assert "line 1 is too long: a row may have 16 MiB" in problems(save("b.jsonl", json.dumps(huge)))[0]
+    assert "row 1, prompt: a row may have 16 MiB" in problems([huge])[0]
+    circular = {"prompt": "q"}
+    circular["self"] = circular
+    assert "nest 64 deep" in problems([circular])[0]
+
+
+def test_a_cut_off_gzip_file_is_refused(save):
+    path = save("a.jsonl.gz", LINES * 50)
+    path.write_bytes(path.read_bytes()[:-12])
+    assert "cannot be read" in problems(path)[0]
+
+
+def tool(argument):
+    return {"type": "function", "function": {"name": "f", "parameters": {"properties": {argument: {"type": "string"}}}}}
+
+
+def test_json_rows_keep_their_own_keys_and_types(save):
+    rows = [{"prompt": "q", "tools": [tool("city")], "id": 10**30}, {"prompt": "q", "tools": [tool("sum")], "x": 1.0}]
+    rows[1]["tools"][0]["default"] = None
+    tasks = load_tasks(save("a.jsonl", "\n".join(map(json.dumps, rows))), DataConfig())
+    assert repr([task.row for task in tasks]) == repr(rows)
+    assert [task.tools for task in tasks] == [row["tools"] for row in rows]
+
+
+def test_parquet_rows_lose_the_nulls_of_other_rows(tmp_path):
+    import pyarrow.parquet
+
+    def row(argument):
+        called = {"type": "function", "function": {"name": "f", "arguments": {argument: "1"}}}
+        prompt = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "", "tool_calls": [called]}]
+        prompt.append({"role": "tool", "content": "1"})
+        return {"prompt": prompt, "tools": [tool(argument)], "day": datetime.date(2024, 1, 2)}
+
+    rows = [{**row("city"), "data_source": {"a": 1.0}}, {**row("sum"), "data_source": {"b": 0.5}}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for task, given in zip(load_tasks(tmp_path / "a.parquet", DataConfig()), rows, strict=True):
+        assert (task.prompt, task.tools, task.row["day"], task.data_source) == tuple(given.values())
+
+
+def test_reading_text_files_needs_no_heavy_library(save):
+    code = (
+        "import sys; from sapwood.data import read_rows; list(read_rows(sys.argv[1]));"
+        "print({'torch', 'transformers', 'datasets', 'pyarrow', 'pandas'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code, save("a.jsonl", LINES)], text=True) == "set()\n"
