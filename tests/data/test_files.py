@@ -114,6 +114,7 @@ def nested(depth):
         ("a.csv", "prompt\ncafé\n".encode("cp1252"), "is not UTF-8 text"),
         ("a.csv", "prompt,answer,answer\nq,1,2\n", "has the column 'answer' twice"),
         ("a.csv", "prompt,answer\nq,1\nOne, two,3\n", "row 3: has 3 cells under 2 columns"),
+        ("a.csv", "prompt,answer\nq,1\nEnd of export\n", "row 3: has one cell under 2 columns"),
         ("a.csv", 'prompt,answer\n"open,1\nq,2\n', "row 2: is not valid CSV"),
         ("a.jsonl", nested(MAX_DEPTH + 1), "row 1: lists and objects may nest 64 deep"),
         pytest.param("a.jsonl", nested(100_000), "row 1: lists and objects may nest 64 deep", id="very deep"),

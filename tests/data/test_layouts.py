@@ -154,6 +154,9 @@ def test_verl_rows_choose_their_judges(data_source):
         ({"Prompt": ["a", "b"]}, "prompt", {}, "Prompt, message 1: expected"),
         ({"prompt": 7}, "prompt", {}, "prompt: expected text or a list of messages, but found a number"),
         ({"question": " "}, "prompt", {}, "question: is empty"),
+        ({"prompt": [user("")]}, "prompt", {}, "prompt: is empty"),
+        ({"question": None, "text": "A passage."}, "prompt", {}, "question: is empty"),
+        ({"conversation": "Hello"}, "prompt", {}, "name it with data.prompt_key"),
         ({"Question": None}, "prompt", {}, "Question: is empty"),
         (
             {"ask": "q"},

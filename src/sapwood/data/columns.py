@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from sapwood.data.rows import EMPTY, BadRow, Row
 from sapwood.errors import suggestion
 
+VAGUE_PROMPTS = ("input", "text")
 # Where a row has several, the first that is filled counts.
 NAMES = {
-    "prompt": ("prompt", "question", "problem", "instruction", "query", "input", "text"),
+    "prompt": ("prompt", "question", "problem", "instruction", "query", *VAGUE_PROMPTS),
     "messages": ("messages", "conversations", "conversation"),
     "answer": (
         *("reward_model.ground_truth", "ground_truth", "final_answer", "expected_answer", "correct_answer", "answer"),
@@ -93,9 +94,11 @@ def _no_such_column(columns: tuple[str, ...], part: str, key: str | None) -> str
 def _places(columns: tuple[str, ...], keys: Keys) -> list[tuple[str, str, tuple[str, ...]]]:
     if odd := [column for column in columns if not isinstance(column, str)]:
         raise BadRow("a column's name must be text. Rename it.", repr(odd[0]))
-    given = {part: (key,) for part, key in keys._asdict().items() if key}
+    given: dict[str, tuple[str, ...]] = {part: (key,) for part, key in keys._asdict().items() if key}
     if keys.prompt or keys.messages:
         given = {"prompt": (), "messages": (), "context": (), **given}
+    elif clear := tuple(name for name in NAMES["prompt"] if name not in VAGUE_PROMPTS and _place(columns, name)):
+        given["prompt"] = clear  # An empty question must not make a prompt of the passage beside it.
     if keys.response:
         given.setdefault("chosen", ())
     wanted = ((part, name) for part, names in (NAMES | given).items() for name in names)

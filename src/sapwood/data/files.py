@@ -118,7 +118,8 @@ def _read_arrow(file: Any, form: str) -> Numbered:
 
 def _batch_rows(batch: Any) -> Iterator[dict[str, Any]]:
     padded = [field.name for field in batch.schema if "list<" in str(field.type) and "struct<" in str(field.type)]
-    for row in batch.to_pylist(maps_as_pydicts="lossy"):
+    has_maps = any("map<" in str(field.type) for field in batch.schema)  # The option is slow, so only where it counts.
+    for row in batch.to_pylist(maps_as_pydicts="lossy" if has_maps else None):
         for name in padded:
             row[name] = without_padding(row[name])
         yield row

@@ -22,10 +22,12 @@ def to_messages(value: Any, field: str) -> list[Message]:
     if type(value) is dict:
         value = [value]
     if type(value) is not list:
-        raise BadRow(f"expected text or a list of messages, but found {kind(value)}.", field)
-    if not value:
+        fix = " If this column is the prompt, name it with data.prompt_key." if type(value) is str else ""
+        raise BadRow(f"expected {'' if fix else 'text or '}a list of messages, but found {kind(value)}.{fix}", field)
+    messages = [_message(entry, f"{field}, message {number}") for number, entry in enumerate(value, 1)]
+    if not any(message["role"] == "assistant" or message["content"].strip() for message in messages):
         raise BadRow(EMPTY, field)
-    return [_message(entry, f"{field}, message {number}") for number, entry in enumerate(value, 1)]
+    return messages
 
 
 def to_tools(value: Any, field: str) -> list[dict[str, Any]] | None:

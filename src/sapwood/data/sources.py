@@ -45,23 +45,20 @@ def python_rows(rows: Any, split: Split) -> Numbered:
     if isinstance(rows, Mapping):
         has_splits = rows and all(hasattr(part, "features") for part in rows.values())
         rows = rows[_choose_split(rows, split, "the DatasetDict")] if has_splits else rows_within(rows)
+    from_arrow = True
     if hasattr(rows, "features") and hasattr(rows, "iter"):
-        rows = _dataset_rows(rows)
+        rows = (dict(zip(batch, cells)) for batch in rows.iter(BATCH_ROWS) for cells in zip(*batch.values()))
     elif hasattr(rows, "to_pylist"):
-        rows = map(without_padding, rows.to_pylist())
+        rows = rows.to_pylist()
     elif hasattr(rows, "iloc"):
-        rows = map(without_padding, map(plain, rows.astype(object).where(rows.notna(), None).to_dict("records")))
+        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+    else:
+        from_arrow = False
     for number, row in enumerate(rows, 1):
         try:
-            yield number, plain(row)
+            yield number, without_padding(plain(row)) if from_arrow else plain(row)
         except BadRow as problem:
             yield number, problem
-
-
-def _dataset_rows(dataset: Any) -> Iterator[Any]:
-    for batch in dataset.iter(BATCH_ROWS):
-        for cells in zip(*(batch[name] for name in batch)):
-            yield without_padding(dict(zip(batch, cells)))
 
 
 def _open_hub(source: SourceConfig, split: Split) -> tuple[str, Numbered]:

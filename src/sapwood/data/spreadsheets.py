@@ -46,6 +46,8 @@ def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str | 
         return BadRow(
             f"has {len(cells)} cells under {len(names)} columns. Put a cell that holds {delimiter!r} in quotes."
         )
+    if len(cells) == 1 and any(names[1:]):
+        return BadRow(f"has one cell under {len(names)} columns. If it is a note, remove it; else add {delimiter!r}.")
     cells += [""] * (len(names) - len(cells))
     return {
         name or f"column {place}": cell or None
