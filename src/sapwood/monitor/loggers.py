@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
 from heapq import merge
 from itertools import islice, takewhile
 from queue import SimpleQueue
@@ -11,6 +10,7 @@ from typing import Any
 
 from sapwood.config.base import code_name
 from sapwood.config.code import load_code
+from sapwood.config.resume import resolved
 from sapwood.config.schema import Config
 from sapwood.errors import ConfigError
 from sapwood.monitor.history import METRICS, Row, read_history
@@ -25,23 +25,23 @@ BACKLOG = 10_000
 CLOSE_SECONDS = 60.0
 """How long a logger may hold up the end of a run."""
 SAMPLE_CHARACTERS = 8000
-SECRET_NAME = re.compile(r"(api.?key|access.?key|token|secret|password|authorization|credentials?|headers|env)$", re.I)
+SECRET_NAME = re.compile(r"(api.?key|access.?key|token|secret|password|authorization|credentials?)$", re.I)
 URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=]+=\S*")
 
 
 class Logger:
-    """Subclass this and override what you need. All but `check` is called on one thread of the logger's own."""
+    """Subclass this and override what you need. All but `check` run on one thread of the logger's own."""
 
     @classmethod
     def check(cls, config: Config) -> None:
         """Raise `ConfigError` if the logger cannot work. It is called before the run and by `sapwood dev`."""
 
-    def start(self, config: Config, first_step: int) -> int:
-        """Open the log of a run that goes on from `first_step`, and return the first step that the log lacks.
+    def start(self, config: Config, first_step: int) -> int | None:
+        """Open the log of a run that goes on from `first_step`.
 
-        If that is an earlier one, `log` gets the stored rows from there on before any new row.
+        If the log lacks earlier steps, return the first. Then `log` gets the stored rows from there on.
         """
-        return first_step
+        return None
 
     def log(self, step: int, metrics: dict[str, float]) -> None:
         """Take a step's figures or, in a later call and with names that start with `eval/`, its evaluation's."""
@@ -67,7 +67,7 @@ def check(config: Config) -> dict[str, type[Logger]]:
 
 def public_settings(config: Config) -> dict[str, Any]:
     """The config without its keys, also those that a judge's arguments or an address hold as plain text."""
-    return _without_secrets(config.model_dump(mode="json", fallback=lambda value: type(value).__name__))
+    return _without_secrets(resolved(config))
 
 
 def _without_secrets(value: Any) -> Any:
@@ -79,8 +79,9 @@ def _without_secrets(value: Any) -> Any:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    names_an_environment = key.endswith("env") and isinstance(value, str)
-    return bool(value and SECRET_NAME.search(key)) and not names_an_environment
+    if key in ("env", "headers") and isinstance(value, dict):
+        return bool(value)
+    return isinstance(value, str | list | dict) and bool(SECRET_NAME.search(key))
 
 
 def sample_table(groups: Sequence[Group], count: int) -> list[Row]:
@@ -127,7 +128,7 @@ class Feed:
         self._name = name
         self._warn = warn
         self._queue: SimpleQueue[tuple[Row, str, Sequence[Row]] | None] = SimpleQueue()
-        self._thread = Thread(target=partial(self._run, logger, config, first_step, evaluations), daemon=True)
+        self._thread = Thread(target=self._run, args=(logger, config, first_step, evaluations), daemon=True)
         self._thread.start()
 
     def send(self, row: Row, prefix: str = "", samples: Sequence[Row] = ()) -> None:
@@ -148,10 +149,11 @@ class Feed:
         try:
             logger = logger_type()
             lacks_from = logger.start(config, first_step)
+            lacks_from = first_step if lacks_from is None else lacks_from
             stored = takewhile(lambda found: found[0]["step"] < first_step, read_history(config.output / METRICS))
             steps, evaluated = ((row, "") for row, _ in stored), ((row, "eval/") for row in evaluations)
             for row, prefix in merge(steps, evaluated, key=lambda entry: entry[0]["step"]):
-                if lacks_from is not None and row["step"] >= lacks_from:
+                if row["step"] >= lacks_from:
                     self._log(logger, row, prefix)
         except (Exception, SystemExit) as error:
             self._complain("could not start", error)

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from statistics import fmean
-from textwrap import shorten
 
 from sapwood.config.schema import Config
 from sapwood.monitor.history import Row
@@ -69,7 +68,7 @@ def _judge_errors(groups: Sequence[Group]) -> Findings:
                 seen.add(judge)
                 yield (
                     f"judge error {judge}",
-                    f"Judge {judge!r} failed on {item.data.origin}: {shorten(error, 500).rstrip('.')}. "
+                    f"Judge {judge!r} failed on {item.data.origin}: {error.strip().rstrip('.'):.1000}. "
                     "Its score is left out. Check that row, and this entry of judges.",
                 )
 

@@ -27,13 +27,6 @@ class MovingStat:
         self._forget()
         return self._total / len(self._values) if self._values else math.nan
 
-    def std(self) -> float:
-        """The population standard deviation. NaN if there is no recent value."""
-        mean = self.average()
-        if not self._values:
-            return math.nan
-        return math.sqrt(sum((value - mean) ** 2 for _, value in self._values) / len(self._values))
-
     def _forget(self) -> None:
         oldest = self._clock() - self.duration
         while self._values and self._values[0][0] < oldest:

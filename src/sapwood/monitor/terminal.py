@@ -119,7 +119,7 @@ class Terminal:
 
     def _print(self, text: str, style: str = "") -> None:
         self._said_at = monotonic()
-        self._console.print(Text(printable(text), style), soft_wrap=not self._live)
+        self._console.print(Text(printable(text), style), soft_wrap=not self._console.is_interactive)
 
     def _say_step(self) -> None:
         if self._step_unsaid:

@@ -1,0 +1,82 @@
+import math
+
+import pytest
+
+import stored
+from sapwood.config.schema import Config
+from sapwood.monitor import Monitor, advice
+
+HEALTHY = {"reward": 0.4, "cut_off": 0.2, "no_signal": 0.5, "entropy": 1.0, "logprob_gap": 0.01, "staleness": 0}
+STUCK = {"no_signal": 1.0, "reward": 0.0}
+
+
+def rows(change, count=5):
+    return [HEALTHY] * 5 + [HEALTHY | change] * count
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"cut_off": 1.0, **STUCK}, ["nothing is being learned", "rollout.max_new_tokens", "512"]),
+        ({"cut_off": 1.0}, ["unfinished", "rollout.max_new_tokens"]),
+        (STUCK, ["too hard:", "data.train"]),
+        ({**STUCK, "reward": 3.0, "reward/a": 1.0}, ["too easy:", "data.train"]),
+        ({**STUCK, "reward": 0.5}, ["too hard or too easy", "rollout.temperature"]),
+        ({**STUCK, "unparsed": 0.9}, ["no answer"]),
+        ({"entropy": 0.02}, ["from 1 to 0.02", "train.learning_rate"]),
+        ({"logprob_gap": 0.3, "staleness": 2}, ["up from 0.01", "synchronizer.sync_interval"]),
+        ({"logprob_gap": 0.3}, ["precision"]),
+        ({"judge_failures/style": 0.5}, ["'style' failed on 50%", "judges"]),
+    ],
+)
+def test_a_sign_gives_one_warning_and_only_once_it_has_lasted(change, words):
+    [warning] = advice(rows(change), [], Config())
+    assert all(word in warning for word in words)
+    assert advice(rows(change, count=2), [], Config()) == []
+    assert advice([*rows(change), HEALTHY], [], Config()) == []
+
+
+@pytest.mark.parametrize(
+    ("history", "settings"),
+    [
+        ([], {}),
+        (rows({}), {}),
+        (rows({"entropy": 0.02, "reward": 0.93}), {}),  # solved
+        ([HEALTHY | {"entropy": 0.02}] * 10, {}),  # sure of itself from the start
+        ([HEALTHY | {"logprob_gap": 0.15, "staleness": 4}] * 10, {}),  # steady, and asked for
+        (rows(STUCK), {"train": {"algorithm": "ppo"}}),  # its baseline is not the group
+        ([dict.fromkeys(HEALTHY)] * 10, {"train": {"algorithm": "sft"}}),
+    ],
+)
+def test_no_warning_without_evidence(history, settings):
+    assert advice(history, [], Config(**settings)) == []
+
+
+def test_a_single_step_is_enough_for_a_dry_run():
+    [warning] = advice([HEALTHY | STUCK | {"cut_off": 1.0}], [], Config(), patience=1)
+    assert warning.startswith("Every reply in this step was cut off")
+
+
+def test_a_loss_that_is_not_finite_is_reported_though_it_is_stored_as_null(tmp_path, capsys):
+    with Monitor(Config(output=tmp_path), 100) as monitor:
+        monitor.step({"step": 1, "loss": math.nan})
+    assert "Warning: loss is nan" in capsys.readouterr().out
+
+
+def test_each_judges_first_failure_is_reported_at_once_and_only_once(tmp_path, capsys):
+    group = stored.group(0, row=17)
+    group.items[1].judger.errors = {"style": "KeyError: 'tone'", "tests": "timed out"}
+    with Monitor(Config(output=tmp_path), 100) as monitor:
+        monitor.step({"step": 1, **HEALTHY}, [group])
+        first = capsys.readouterr().out
+        monitor.step({"step": 2, **HEALTHY}, [group])
+    assert "Judge 'style' failed on train.jsonl, row 17: KeyError: 'tone'" in first and "Judge 'tests'" in first
+    assert "Warning" not in capsys.readouterr().out
+
+
+def test_entropy_is_compared_with_the_start_of_the_run_after_a_resume(tmp_path, capsys):
+    for first, entropy in ((1, 1.0), (21, 0.02)):
+        with Monitor(Config(output=tmp_path), 40, first) as monitor:
+            for step in range(first, first + 20):
+                monitor.step({"step": step, **HEALTHY, "entropy": entropy})
+    assert capsys.readouterr().out.count("Entropy has collapsed from 1 ") == 1
