@@ -1,0 +1,3 @@
+# sapwood run examples/control/cartpole.yaml
+control:
+  env: CartPole-v1

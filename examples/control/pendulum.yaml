@@ -1,0 +1,5 @@
+# Continuous actions, with an evaluation every 20 steps.
+control:
+  env: Pendulum-v1
+eval:
+  every: 20

@@ -1,0 +1,6 @@
+# Your own environment. It needs memory: with control.policy=mlp the return stays near 0.
+control:
+  env: recall.py:Recall
+  env_args: {length: 7}
+  policy: lstm
+  total_steps: 40000

@@ -1,0 +1,92 @@
+"""A trained policy on disk, and acting with it."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file, save_file
+
+from sapwood.config.control import NetworkConfig
+from sapwood.control import nested
+from sapwood.control.networks import BUILT_IN
+from sapwood.control.policy import Policy
+from sapwood.errors import ConfigError
+
+FORMAT = 1
+WEIGHTS, SETTINGS = "model.safetensors", "policy.json"
+Arrays = dict[str, np.ndarray]
+
+
+class Agent:
+    """Acts in one environment, and keeps the policy's memory between steps. `reset` it when an episode starts."""
+
+    def __init__(self, policy: Policy, temperature: float = 0.0, seed: int | None = None) -> None:
+        self.policy, self.temperature = policy, temperature
+        self.random = np.random.default_rng(seed)
+        self.reset()
+
+    @classmethod
+    def load(
+        cls,
+        folder: str | Path,
+        env: gymnasium.Env,
+        network: str | Callable[..., Any] | None = None,
+        temperature: float = 0.0,
+        seed: int | None = None,
+    ) -> "Agent":
+        """The policy in a run's `model` folder. A folder never names code to run, so pass your own `network`."""
+        settings, _ = read_policy(Path(folder))
+        if not network and settings.policy not in (None, *BUILT_IN):
+            raise ConfigError(f"{folder} was trained with the network {settings.policy}. Pass it as network=.")
+        settings.policy = network or settings.policy
+        policy = Policy(env.observation_space, env.action_space, settings)
+        load_saved(policy, Path(folder), "env")
+        return cls(policy, temperature, seed)
+
+    def reset(self) -> None:
+        self.state, self.first = self.policy.initial_state(1), True
+
+    def act(self, observation: Any) -> Any:
+        arrays = self.policy.inputs.blank(1)
+        self.policy.inputs.write(observation, arrays, 0)
+        odds, _, self.state = self.policy.step(arrays, np.array([self.first]), self.state)
+        self.first = False
+        return self.policy.actions.for_envs(self.policy.actions.sample(odds, self.random, self.temperature))[0]
+
+
+def write_policy(folder: Path, config: NetworkConfig, weights: Arrays) -> None:
+    network = config.model_dump(mode="json", include=set(NetworkConfig.model_fields))
+    (folder / SETTINGS).write_text(json.dumps({"format": FORMAT, "network": network}, indent=2))
+    save_file(weights, folder / WEIGHTS)
+
+
+def read_policy(folder: Path) -> tuple[NetworkConfig, Arrays]:
+    try:
+        saved = json.loads((folder / SETTINGS).read_bytes())
+        if saved["format"] <= FORMAT:
+            return NetworkConfig.model_validate(saved["network"]), load_file(folder / WEIGHTS)
+    except (OSError, ValueError, LookupError, SafetensorError) as error:
+        raise ConfigError(
+            f"{folder} holds no saved policy ({error}). Name the model folder of a finished run."
+        ) from error
+    raise ConfigError(f"{folder} was saved by a newer Sapwood. Upgrade to load it.")
+
+
+def load_saved(policy: Policy, folder: Path, key: str) -> None:
+    """Put the weights that the setting `key` points at into `policy`."""
+    settings, weights = read_policy(folder)
+    # Weights of the same shapes may still mean something else. A user's network may have moved to another file.
+    for name, saved in settings:
+        if name != "policy" and saved != getattr(policy.config, name):
+            raise ConfigError(f"{key}: {folder} was trained with control.{name}: {saved}. Set that here too.")
+    try:
+        policy.load_state_dict(nested.to_torch(weights))
+    except RuntimeError as error:
+        raise ConfigError(
+            f"{key}: the weights in {folder} do not fit this environment and network. They were trained with "
+            f"control.policy: {settings.policy or 'null'}. {str(error).splitlines()[1].strip():.200}"
+        ) from error

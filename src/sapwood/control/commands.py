@@ -1,0 +1,89 @@
+"""`run`, `dev` and `eval` for a config with a `control` section."""
+
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import cloudpickle
+
+from sapwood.config.control import ControlConfig
+from sapwood.config.resume import check_resume, save_config
+from sapwood.config.schema import Config
+from sapwood.control.agent import load_saved
+from sapwood.control.evaluation import film, measure
+from sapwood.control.settings import checked
+from sapwood.control.training import Run, build_policy, threads_for
+from sapwood.control.worker import MakeWorker
+from sapwood.errors import ConfigError, RunError
+from sapwood.learn.checkpoints import Checkpoint, Checkpoints
+from sapwood.monitor import Monitor, check
+from sapwood.store.lock import claim
+
+
+def run(config: Config, workers: MakeWorker | None = None) -> None:
+    """Train, or resume. `workers` makes each of the `control.workers` workers, in place of a local process."""
+    control = _check(config)
+    if config.cluster and not workers:
+        raise ConfigError(
+            "cluster: this call runs on one machine. Start the run with `sapwood run`, or remove cluster."
+        )
+    if config.mode == "bench":
+        with Monitor(config, control.steps) as monitor:
+            monitor.evaluation(getattr(_latest(config), "step", 0), evaluate(config))
+        return
+    with claim(config.output):
+        training = Run(config, _latest(config))
+        save_config(config)
+        with Monitor(config, control.steps, training.step + 1) as monitor:
+            if training.step:
+                more = " Raise control.total_steps to go on." if training.step >= control.steps else ""
+                monitor.note(f"Resuming after step {training.step}.{more}")
+            training.train(monitor, workers)
+            monitor.note(f"The policy is in {config.output / 'model'}.")
+
+
+def dev(config: Config) -> None:
+    """One short training step in this process, with its checkpoint and export in a folder that is then deleted."""
+    control = _check(config)
+    if checkpoint := _latest(config):
+        Run(config, checkpoint)
+    short = {"steps_per_env": control.fragment_length, "total_steps": 1, "workers": 0, "epochs": 1, "eval_episodes": 1}
+    with TemporaryDirectory() as scratch:
+        small = config.model_copy(update={"output": Path(scratch), "control": control.model_copy(update=short)})
+        with Monitor(small, 1, dry=True) as monitor:
+            try:
+                Run(small).train(monitor)
+            except RunError as error:
+                raise ConfigError(f"control: {error}") from error
+            monitor.note(f"The config is ready to run: {control.steps:,} training steps.")
+
+
+def evaluate(config: Config, video: Path | None = None) -> dict[str, float]:
+    """The returns of the run's `model`, or else its checkpoint, or else `start_from`. `video` is a GIF or an MP4."""
+    control, checkpoint, exported = checked(config), _latest(config), config.output / "model"
+    policy = build_policy(config)
+    folder = exported if exported.exists() else checkpoint.path if checkpoint else control.start_from
+    if not folder:
+        raise ConfigError(f"output: {config.output} holds no policy. Train one first, or set control.start_from.")
+    load_saved(policy, folder, "control.start_from" if folder == control.start_from else "output")
+    with threads_for(policy):
+        if video:
+            film(policy, config, Path(video))
+        return measure(policy, config)
+
+
+def _check(config: Config) -> ControlConfig:
+    control = checked(config)
+    check(config)
+    check_resume(config)
+    if control.workers:
+        try:
+            cloudpickle.dumps(control)
+        except Exception as error:
+            raise ConfigError(
+                f"control.workers: env, env_args and policy cannot be sent to a worker: {error}"
+            ) from error
+    return control
+
+
+def _latest(config: Config) -> Checkpoint | None:
+    return Checkpoints(config.output / "checkpoints").latest()

@@ -1,0 +1,101 @@
+"""Playing whole episodes to measure a policy's return, and filming one."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from sapwood.config.schema import Config
+from sapwood.control.agent import Agent
+from sapwood.control.environments import CRASHES_IN_A_ROW, describe, make_env
+from sapwood.control.policy import Policy
+from sapwood.errors import ConfigError, RunError, SapwoodError, import_extra
+
+VIDEO_OPTIONS = {
+    ".mp4": {"macro_block_size": 2},
+    ".gif": {
+        "codec": "gif",
+        "pix_fmt_out": "pal8",
+        "macro_block_size": 1,
+        "output_params": ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1"],
+    },
+}
+
+
+def measure(policy: Policy, config: Config) -> dict[str, float]:
+    """Every call plays the same seeds, and each to its end, so short episodes count no more than long ones."""
+    assert config.control
+    episodes: list[tuple[float, int, bool]] = []
+    env, crashes = make_env(config.control), 0
+    try:
+        while len(episodes) < config.control.eval_episodes:
+            try:
+                rewards, over = zip(*play(env, policy, config, len(episodes), crashes))
+                episodes.append((sum(rewards), len(rewards) - 1, over[-1]))
+                crashes = 0
+            except Exception as error:
+                if (crashes := crashes + 1) == CRASHES_IN_A_ROW:
+                    raise RunError(f"An evaluation crashed {crashes} times in a row: {describe(error)}") from error
+                env.close()
+                env = make_env(config.control)
+    finally:
+        env.close()
+    returns, lengths, finished = np.array(episodes).T
+    results = {"episode_return": returns.mean(), "return_std": returns.std()}
+    results |= {"return_min": returns.min(), "return_max": returns.max(), "episode_length": lengths.mean()}
+    counts = {"episodes": len(episodes), "unfinished": int((finished == 0).sum())}
+    return {name: float(value) for name, value in results.items()} | counts
+
+
+def play(
+    env: gymnasium.Env, policy: Policy, config: Config, number: int, attempt: int = 0
+) -> Iterator[tuple[float, bool]]:
+    """The reward on reaching each state of an episode, which is 0 for the first, and whether it is the last."""
+    assert config.control
+    seed = int(np.random.default_rng([config.seed, number, attempt, 1]).integers(2**31))
+    agent = Agent(policy, config.eval.temperature or 0.0, seed + 1)
+    observation, _ = env.reset(seed=seed)
+    yield 0.0, False
+    for _ in range((env.spec and env.spec.max_episode_steps) or config.control.eval_max_steps):
+        observation, reward, terminated, truncated, _ = env.step(agent.act(observation))
+        yield np.asarray_chkfinite(reward, float).item(), terminated or truncated
+        if terminated or truncated:
+            return
+
+
+def film(policy: Policy, config: Config, video: Path) -> None:
+    """Save the first episode that `measure` plays."""
+    assert config.control
+    if video.suffix.lower() not in VIDEO_OPTIONS:
+        raise ConfigError(f"{video}: a video's name must end in {' or '.join(VIDEO_OPTIONS)}.")
+    with closing(make_env(config.control, render=True)) as env, _writing(video):
+        frames = (_frame(env) for _ in play(env, policy, config, 0))
+        first = next(frames)
+        write_frames = import_extra("imageio_ffmpeg", "control").write_frames
+        size, rate = first.shape[1::-1], env.metadata.get("render_fps") or 30
+        with closing(write_frames(video.resolve(), size, fps=rate, **VIDEO_OPTIONS[video.suffix.lower()])) as writer:
+            writer.send(None)
+            writer.send(first)
+            for frame in frames:
+                writer.send(frame)
+
+
+def _frame(env: gymnasium.Env) -> np.ndarray:
+    frame: Any = env.render() if env.render_mode == "rgb_array" else None
+    if np.ndim(frame) != 3 or frame.shape[2] != 3:
+        raise ConfigError("control.env: a video needs an environment that takes render_mode='rgb_array' and draws so.")
+    return np.ascontiguousarray(frame, np.uint8)
+
+
+@contextmanager
+def _writing(video: Path) -> Iterator[None]:
+    try:
+        video.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except SapwoodError:
+        raise
+    except (OSError, gymnasium.error.Error) as error:
+        raise RunError(f"Could not make {video}: {error}") from error

@@ -1,0 +1,83 @@
+"""The networks that turn inputs into features: the built-in ones, and the user's own."""
+
+from functools import partial
+from itertools import pairwise
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.config.code import load_code
+from sapwood.config.control import NetworkConfig
+from sapwood.control.memory import Memory
+from sapwood.errors import ConfigError
+
+Kind = Literal["mlp", "cnn", "lstm", "gru"]
+BUILT_IN = get_args(Kind)
+IMAGE_FEATURES = 128
+Shapes = dict[str, tuple[int, ...]]
+
+
+class Network(nn.Module):
+    """Convolutions over each image, then the memory if there is one, then dense layers."""
+
+    def __init__(self, shapes: Shapes, config: NetworkConfig, kind: Kind) -> None:
+        super().__init__()
+        self.names = list(shapes)
+        self.encoders = nn.ModuleList(
+            _convolutions(*shape) if len(shape) == 3 and kind != "mlp" else nn.Flatten() for shape in shapes.values()
+        )
+        width = sum(encoder(torch.zeros(1, *shape)).numel() for encoder, shape in zip(self.encoders, shapes.values()))
+        self.memory = Memory(width, config.memory_size, kind) if kind in ("lstm", "gru") else None
+        self.dense = nn.Sequential()
+        for sizes in pairwise([config.memory_size if self.memory else width, *config.hidden_sizes]):
+            self.dense.extend(nn.Sequential(nn.Linear(*sizes), nn.Tanh()))
+        for layer in self.modules():
+            if isinstance(layer, nn.Linear | nn.Conv2d):
+                nn.init.orthogonal_(layer.weight, 2**0.5)
+                nn.init.zeros_(layer.get_parameter("bias"))
+
+    def initial_state(self, rows: int) -> Tensor | None:
+        return self.memory.initial_state(rows) if self.memory else None
+
+    def forward(self, inputs: dict[str, Tensor], first: Tensor, state: Any) -> tuple[Tensor, Any]:
+        encoded = [encoder(inputs[name].flatten(0, 1)) for name, encoder in zip(self.names, self.encoders)]
+        features = torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
+        if self.memory:
+            features, state = self.memory(features.unflatten(0, first.shape), first, state)
+            features = features.flatten(0, 1)
+        return self.dense(features).unflatten(0, first.shape), state
+
+
+class Stateless(nn.Module):
+    """Fits a module that maps a batch of inputs to features, and knows nothing of time."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def initial_state(self, rows: int) -> None:
+        return None
+
+    def forward(self, inputs: dict[str, Tensor], first: Tensor, state: None) -> tuple[Tensor, None]:
+        return self.module({name: part.flatten(0, 1) for name, part in inputs.items()}).unflatten(0, first.shape), None
+
+
+def build_network(shapes: Shapes, config: NetworkConfig) -> Any:
+    has_image = any(len(shape) == 3 for shape in shapes.values())
+    if config.policy == "cnn" and not has_image:
+        raise ConfigError(f"control.policy: cnn needs an image, but the observations have shapes {shapes}. Use mlp.")
+    built_in = {kind: partial(Network, config=config, kind=kind) for kind in BUILT_IN}
+    network = load_code(config.policy or ("cnn" if has_image else "mlp"), "control.policy", built_in)(shapes)
+    return network if hasattr(network, "initial_state") else Stateless(network)
+
+
+def _convolutions(channels: int, height: int, width: int) -> nn.Sequential:
+    """Strided layers, as many as it takes to shrink the image to a few cells a side."""
+    layers = nn.Sequential()
+    while not layers or max(height, width) > 6:
+        stride = 4 if min(height, width) >= 64 else 2
+        filters = 64 if layers else 32
+        layers.extend(nn.Sequential(nn.Conv2d(channels, filters, 2 * stride - 1, stride, stride - 1), nn.ReLU()))
+        channels, height, width = filters, -(-height // stride), -(-width // stride)
+    return layers.extend(nn.Sequential(nn.Flatten(), nn.Linear(channels * height * width, IMAGE_FEATURES), nn.ReLU()))

@@ -1,0 +1,218 @@
+"""The loop of a control run: collect fragments, update, report, evaluate and save."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
+from time import perf_counter
+from typing import Any
+
+import torch
+from safetensors.numpy import load_file, save_file
+
+from sapwood.config.schema import Config
+from sapwood.control import nested
+from sapwood.control.agent import Arrays, load_saved, write_policy
+from sapwood.control.buffer import FragmentBuffer
+from sapwood.control.environments import Environments, make_env
+from sapwood.control.evaluation import measure
+from sapwood.control.fragments import Episode, Fragment, FragmentMetadata, Weights
+from sapwood.control.manager import RolloutManager
+from sapwood.control.policy import Policy
+from sapwood.control.ppo import Learner
+from sapwood.control.settings import checked, reuse_rules
+from sapwood.control.worker import MakeWorker
+from sapwood.errors import ConfigError, RunError
+from sapwood.learn.checkpoints import Checkpoint, Checkpoints, replacing
+from sapwood.monitor import Monitor
+from sapwood.monitor.session import session_id
+from sapwood.monitor.stats import MovingStat
+from sapwood.monitor.timer import StageTimer
+
+RECENT_EPISODES = 20
+EMPTY_COLLECTIONS = 3
+SAVE_SECONDS = 5
+SMALL_NETWORK = 100_000
+PREFETCH_BYTES = 1 << 20
+"""A smaller batch in memory is stacked sooner than a thread can hand it over."""
+
+
+@dataclass
+class Progress:
+    env_steps: int = 0
+    recent: list[Episode] = field(default_factory=list)
+    best_return: float | None = None
+    evaluations_since_best: int = 0
+
+
+def build_policy(config: Config) -> Policy:
+    """The policy that a run starts with. The environment must start, and give what its spaces promise."""
+    control = checked(config)
+    with closing(make_env(control)) as env, torch.random.fork_rng(devices=[]):
+        torch.manual_seed(config.seed)
+        policy = Policy(env.observation_space, env.action_space, control)
+    try:
+        Environments(control, [make_env(control)], policy.inputs, config.seed).close()
+    except RunError as error:
+        raise ConfigError(f"control.env: {error}") from error
+    return policy.to(pick_device(config.device))
+
+
+@contextmanager
+def threads_for(policy: Policy) -> Iterator[None]:
+    """Small products take longer to share out among threads than to compute."""
+    before = torch.get_num_threads()
+    if sum(parameter.numel() for parameter in policy.parameters()) < SMALL_NETWORK:
+        torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+class Run:
+    def __init__(self, config: Config, checkpoint: Checkpoint | None = None) -> None:
+        self.config, self.control = config, checked(config)
+        self.policy = build_policy(config)
+        self.learner = Learner(self.policy, self.control, config.seed)
+        self.step, self.progress = 0, Progress()
+        self.kept: dict[str, Arrays] = {}
+        """The `reference` and the `best` weights, where the run needs them."""
+        if checkpoint:
+            self._restore(checkpoint)
+            return
+        if self.control.start_from:
+            load_saved(self.policy, self.control.start_from, "control.start_from")
+        if self.control.kl_coef:
+            self.kept["reference"] = self.policy.arrays()
+
+    def train(self, monitor: Monitor, make_worker: MakeWorker | None = None) -> None:
+        config, control = self.config, self.control
+        self.monitor, self.timer, self.pace = monitor, StageTimer(), MovingStat(60)
+        self.session = session_id(config.output)
+        self.weights: Weights | None = None
+        self.save_after = perf_counter() + SAVE_SECONDS
+        if left_out := self.policy.inputs.left_out:
+            monitor.note(f"The policy does not read text, so it will not see: {', '.join(left_out)}.")
+        memory = control.buffer_gb * 2**30
+        with (
+            threads_for(self.policy),
+            RolloutManager(control, [config.seed, self.step], self.policy.device, make_worker) as self.manager,
+            FragmentBuffer(
+                config.output / ".fragments", self.session, reuse_rules(config), config.buffer.capacity, memory
+            ) as self.buffer,
+        ):
+            if self.step == 0 and config.eval.every and config.eval.at_start:
+                self._evaluate()
+            while not self.finished:
+                monitor.step(self._train_step())
+                if config.eval.every and (self.step % config.eval.every == 0 or self.finished):
+                    self._evaluate()
+                every = config.train.save_every
+                if self.finished or (self.step % every == 0 if every else perf_counter() > self.save_after):
+                    self._save()
+        best = self.kept.get("best") if config.eval.keep_best else None
+        with replacing(config.output / "model") as folder:
+            write_policy(folder, control, best or self.policy.arrays())
+
+    @property
+    def finished(self) -> bool:
+        patience = self.config.eval.patience
+        return self.step >= self.control.steps or bool(patience and self.progress.evaluations_since_best >= patience)
+
+    def _train_step(self) -> dict[str, Any]:
+        started, version, control, progress = perf_counter(), self.step, self.control, self.progress
+        episodes: list[Episode] = []
+        crashes: list[str] = []
+        with self.timer("sample"):
+            fragments = self._collect(episodes, crashes)
+        self.step += 1
+        with self.timer("update"):
+            batch_bytes = self.buffer.in_memory / len(fragments) * control.batch_size / control.fragment_length
+            prefetch = 2 if self.buffer.on_disk or batch_bytes > PREFETCH_BYTES else 0
+            figures = self.learner.update(self.step, fragments, self.buffer.load, prefetch)
+            if control.normalize_observations and self.step > control.value_warmup_steps:
+                self._observe(fragments)
+        progress.recent = (progress.recent + episodes)[-max(RECENT_EPISODES, len(episodes)) :]
+        returns, lengths = map(fmean, zip(*progress.recent)) if progress.recent else (None, None)
+        seconds = perf_counter() - started
+        self.pace.update(seconds)
+        return {
+            "step": self.step,
+            "env_steps": progress.env_steps,
+            "episode_return": returns,
+            "episode_length": lengths,
+            "episodes": len(episodes),
+            **figures,
+            "staleness": fmean(version - fragment.metadata.version for fragment in fragments),
+            "fragments": len(fragments),
+            "crashes": len(crashes),
+            "env_steps_per_second": control.envs * control.steps_per_env / self.pace.average(),
+            "step_seconds": seconds,
+            **self.timer.lap(),
+        }
+
+    def _collect(self, episodes: list[Episode], crashes: list[str]) -> list[Fragment]:
+        sync, control = self.config.synchronizer, self.control
+        if not self.weights or self.step % sync.sync_interval == 0:
+            metadata = FragmentMetadata(self.session, self.step)
+            self.weights = Weights(metadata, self.policy.arrays(), self.kept.get("reference"))
+        self.buffer.evict(self.step)
+        for _ in range(EMPTY_COLLECTIONS):
+            while len(self.manager.orders) < min(1 + sync.sync_offset, control.steps - self.step):
+                self.manager.order(self.weights)
+            for collected in self.manager.receive():
+                for fragment in collected.fragments:
+                    self.buffer.add(fragment)
+                for crash in collected.crashes:
+                    self.monitor.warn(
+                        f"Restarted after a crash, and dropped its fragment. {crash}", crash.split(":")[0]
+                    )
+                episodes += collected.episodes
+                crashes += collected.crashes
+            self.progress.env_steps += control.envs * control.steps_per_env
+            if fragments := self.buffer.take(self.step):
+                return fragments
+        raise RunError(f"No fragment of {control.fragment_length} steps ends without a crash. {''.join(crashes[-1:])}")
+
+    def _observe(self, fragments: list[Fragment]) -> None:
+        """After the update, since the stored logprobs hold for the inputs as they were scaled while acting."""
+        size = self.control.batch_size // self.control.fragment_length
+        for start in range(0, len(fragments), size):
+            observations = [
+                self.buffer.load(fragment).steps.observation for fragment in fragments[start : start + size]
+            ]
+            self.policy.inputs.observe(nested.to_torch(nested.stack(observations), self.policy.device))
+
+    def _evaluate(self) -> None:
+        results, progress = measure(self.policy, self.config), self.progress
+        self.monitor.evaluation(self.step, results)
+        progress.evaluations_since_best += 1
+        if progress.best_return is None or results["episode_return"] > progress.best_return:
+            progress.best_return, progress.evaluations_since_best = results["episode_return"], 0
+            self.kept["best"] = self.policy.arrays()
+
+    def _save(self) -> None:
+        started = perf_counter()
+        checkpoints = Checkpoints(self.config.output / "checkpoints", self.config.train.keep_checkpoints)
+        with checkpoints.saving(self.step, asdict(self.progress)) as folder:
+            write_policy(folder, self.control, self.policy.arrays())
+            for name, arrays in {"optimizer": nested.to_numpy(self.learner.optimizer_tensors()), **self.kept}.items():
+                save_file(arrays, folder / f"{name}.safetensors")
+        self.save_after = perf_counter() + max(SAVE_SECONDS, 50 * (perf_counter() - started))
+
+    def _restore(self, checkpoint: Checkpoint) -> None:
+        self.step, self.progress = checkpoint.step, Progress(**checkpoint.state)
+        load_saved(self.policy, checkpoint.path, "output")
+        self.learner.restore_optimizer(nested.to_torch(load_file(checkpoint.path / "optimizer.safetensors")))
+        files = {name: checkpoint.path / f"{name}.safetensors" for name in ("reference", "best")}
+        self.kept = {name: load_file(file) for name, file in files.items() if file.exists()}
+
+
+def pick_device(name: str) -> torch.device:
+    try:
+        return torch.empty(
+            0, device=("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
+        ).device
+    except (RuntimeError, AssertionError) as error:
+        raise ConfigError(f"device: {name!r} is not available. Use auto, cpu, cuda or cuda:N.") from error

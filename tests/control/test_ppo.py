@@ -1,0 +1,125 @@
+from copy import deepcopy
+
+import numpy as np
+import pytest
+import torch
+
+from sapwood import control
+from sapwood.control import RolloutWorker, nested
+from sapwood.control.fragments import Fragment, FragmentIndex, FragmentMetadata, StepRecord, Weights
+from sapwood.control.policy import Output
+from sapwood.control.ppo import Batch, Learner, estimate_advantages
+from sapwood.control.training import build_policy
+
+METADATA = FragmentMetadata("session", 0)
+
+
+def fragment(reward, value, next_value, number=0, stream="a", **others):
+    blank = {
+        "terminated": [False] * len(reward),
+        "truncated": [False] * len(reward),
+        "final_value": [0.0] * len(reward),
+    }
+    given = {name: np.array(one) for name, one in ({"reward": reward, "value": value} | blank | others).items()}
+    steps = StepRecord(**dict.fromkeys(StepRecord._fields) | given)
+    return Fragment(FragmentIndex(stream, number), METADATA, None, steps, next_value)
+
+
+def advantages(*fragments, discount=0.9):
+    return estimate_advantages(fragments, discount, 0.8).batch(fragments).flatten().tolist()
+
+
+@pytest.mark.parametrize(
+    ("ending", "expected"),
+    [
+        ({}, [1.74099, 1.2236, 1.88]),
+        ({"terminated": [False, True, False]}, [0.572, -0.4, 1.88]),
+        ({"truncated": [False, True, False], "final_value": [0, 1.0, 0]}, [1.22, 0.5, 1.88]),
+    ],
+)
+def test_gae_vectors_whole_and_cut_into_fragments(ending, expected):
+    rewards, values = [1, 0, 2], [0.5, 0.4, 0.3, 0.2]
+    assert advantages(fragment(rewards, values[:3], 0.2, **ending)) == pytest.approx(expected, abs=1e-5)
+    pieces = [
+        fragment([rewards[n]], [values[n]], values[n + 1], n, **{key: [one[n]] for key, one in ending.items()})
+        for n in range(3)
+    ]
+    assert advantages(*reversed(pieces)) == pytest.approx(expected[::-1], abs=1e-5)
+
+
+@pytest.mark.parametrize("place", [{"number": 2}, {"number": 1, "stream": "b"}])
+def test_gae_bootstraps_at_a_gap(place):
+    assert advantages(fragment([1], [0.5], 2.0), fragment([100], [7.0], 0.0, **place)) == pytest.approx([2.3, 93])
+
+
+def test_the_target_is_5_5_after_a_time_limit_and_1_after_an_ending():
+    assert advantages(fragment([1], [0.0], 9.0, truncated=[True], final_value=[5.0])) == pytest.approx([5.5])
+    assert advantages(fragment([1], [0.0], 9.0, terminated=[True])) == pytest.approx([1])
+
+
+def collect(config):
+    """A learner, and the second round of fragments from its policy, which start in the middle of episodes."""
+    policy, worker = build_policy(config), RolloutWorker(config.control, 2, 0)
+    worker.set_weights(Weights(METADATA, policy.arrays(), policy.arrays()))
+    worker.collect()
+    return Learner(policy, config.control, 0), worker.collect().fragments
+
+
+def as_batch(fragments):
+    state, steps = nested.to_torch(nested.stack([(one.state, one.steps) for one in fragments]))
+    credit = torch.randn(2, *steps.value.shape, generator=torch.Generator().manual_seed(0))
+    return Batch(state, steps, *credit)
+
+
+def test_stale_fragments_are_weighed_by_the_logprobs_that_acted(configure):
+    learner, fragments = collect(configure({"policy": "lstm"}))
+    learner.policy.actions.heads[0].logits.bias.data[:] = torch.tensor([2.0, 0, -2])
+    row = learner.update(1, fragments, lambda one: one)
+    assert row["logprob_gap"] > 1 and row["clip_share"] == 1
+
+
+@pytest.mark.parametrize("context", [1, 3, 8])
+def test_windows_carry_the_state_but_not_its_gradient(configure, context):
+    learner, fragments = collect(configure({"policy": "lstm", "context_length": context, "entropy_coef": 0.1}))
+    batch, twin = as_batch(fragments), deepcopy(learner.policy)
+    loss = learner.backward(batch, kl_coef=0, warming_up=False)[0]
+
+    state, expected = batch.state, 0
+    for step in range(8):
+        steps, advantage, target = nested.slice(batch[1:], step, step + 1, 1)
+        odds, value, state = twin(steps.observation, steps.first, state if step % context else nested.detach(state))
+        choice = torch.distributions.Categorical(logits=odds[0][..., 0, :])
+        ratio = (choice.log_prob(steps.action[0][..., 0]) - steps.logprob).exp()
+        gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
+        expected += (-gain + 0.5 * (value - target) ** 2 / 2 - 0.1 * choice.entropy()).mean() / 8
+    expected.backward()
+    torch.testing.assert_close(loss, expected.detach())
+    gradients = [[parameter.grad for parameter in one.parameters()] for one in (learner.policy, twin)]
+    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
+
+
+def test_a_clipped_value_gains_nothing_from_going_further(configure):
+    learner, fragments = collect(configure({"value_clip": 0.25}))
+    _, steps, advantage, _ = as_batch(fragments)
+    output = Output(steps.reference, steps.value + 1, None)
+    assert learner.losses(output, steps, advantage, steps.value + 1, 0, False)[2] == pytest.approx(0.75**2 / 2)
+
+
+def test_warm_up_trains_the_value_and_leaves_the_actor(configure):
+    learner, fragments = collect(configure({"value_warmup_steps": 1}))
+    for step, moved in [(1, {"networks.1", "value"}), (2, {"networks.0", "networks.1", "actions", "value"})]:
+        before = deepcopy(learner.policy)
+        learner.update(step, fragments, lambda one: one)
+        for name in ("networks.0", "networks.1", "actions", "value"):
+            pairs = zip(*(one.get_submodule(name).parameters() for one in (before, learner.policy)))
+            assert any(not torch.equal(*pair) for pair in pairs) == (name in moved)
+
+
+def test_the_kl_term_decays_and_holds_the_policy_near_its_reference(configure, rows, tmp_path):
+    settings = {"policy": "gru", "total_steps": 128, "epochs": 4, "learning_rate": 0.01, "kl_decay": 0.5}
+    free, held = (configure(settings | {"kl_coef": coef}, output=tmp_path / str(coef)) for coef in (1e-9, 40))
+    control.run(free)
+    control.run(held)
+    assert rows(held)[-1]["kl"] < rows(free)[-1]["kl"] / 3
+    for row, coef in zip(rows(held), (40, 20, 10, 5), strict=True):
+        assert row["loss"] - row["policy_loss"] - row["value_loss"] / 2 == pytest.approx(coef * row["kl"], rel=1e-2)
