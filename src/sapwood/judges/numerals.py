@@ -1,0 +1,99 @@
+"""Numbers as people write them, and which number of a passage is its result."""
+
+import re
+from collections.abc import Iterator
+from decimal import Decimal
+from fractions import Fraction
+from typing import NamedTuple
+
+MAX_DIGITS = 4000
+_SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100), "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_NUMBER = re.compile(
+    r"""(?:(?<![\w)\]}%])(?P<minus>-))?[$€£¥₹]?
+    (?<![A-Za-z\d_])(?P<digits>(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|(?<!\.)\.\d++)
+    (?P<exponent>[eE][-+]?\d{1,3}(?!\d))?
+    (?:/(?P<divisor>[1-9]\d{0,99}+)(?!\d|[.,]\d))?
+    (?:\ ?(?P<scale>%|percent\b|thousand\b|million\b|billion\b))?""",
+    re.VERBOSE,
+)
+_DECORATION = re.compile(r"<<[^<>\n]*+>>|\*\*(?!\d)|(?<![\d)])\*\*|\\[!,]|\\(?=[$%])|\^\{?\\circ\}?|°")
+_WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*+)\}(?:\^\d)?")
+_UNITS = re.compile(r"(?: *+(?!pi\b|sqrt|or\b)(?:[A-Za-z]{2,}+|(?<= )[mgshlLCFK]\b)[/²³]?+)*+[\s$.!]*+")
+_OPERATOR = re.compile(r"[ $()]*+(?:[-+*/×÷·^x:]|\*\*|\\times|\\cdot|\\div|plus|minus|times|and|\}\{)[ $({]*+")
+_OPERAND_BEFORE = re.compile(r"(?:[+×÷^√{]|sqrt\(|\bnot|n't) ?$")
+_OPERAND_AFTER = re.compile(r" ?(?:[+×÷^]|\\?pi\b|π|\\sqrt)|[xyz]\b| ?[-*/] ?$")
+_LISTED = re.compile(r"(?:[\s,;|?*•-]|\. )*+|[^.\n=]{0,20}\b(?:or|maybe|perhaps)\b[^.\n=]{0,12}|\.\s+Or\b.{0,12}| to ")
+_RESULT_BEFORE = re.compile(r"= ?$")
+
+
+class Number(NamedTuple):
+    readings: tuple[Fraction, ...]
+    """The value as written and, for "25%" or "3 million", what it comes to."""
+    is_division: bool = False
+
+    def matches(self, gold: "Number") -> bool:
+        if self.is_division and not gold.is_division and gold.readings[0].denominator == 1:
+            return False  # 244/2 restates a sum whose result is 122
+        if len(self.readings) == len(gold.readings):
+            return _close(self.readings[-1], gold.readings[-1])
+        return any(_close(mine, theirs) for mine in self.readings for theirs in gold.readings)
+
+
+def _close(first: Fraction, second: Fraction) -> bool:
+    """Whole numbers must be equal. Others may be rounded to six places, as 1/3 is to 0.333333."""
+    if first.denominator == 1 or second.denominator == 1:
+        return first == second
+    return abs(first - second) < min(Fraction(1, 10**6), abs(second) / 10**4)
+
+
+def undecorated(text: str) -> str:
+    """Without bold type, LaTeX's spacing and text commands, degree signs and calculator notes."""
+    return _WRAPPED.sub(r" \1", _DECORATION.sub("", text)).replace("{,}", ",").replace("−", "-").replace("$-", "-")
+
+
+def _read(found: re.Match[str]) -> Number:
+    if len(found["digits"]) > MAX_DIGITS:
+        return Number(())
+    written = Decimal((found["minus"] or "") + found["digits"].replace(",", "") + (found["exponent"] or ""))
+    value = Fraction(written) / int(found["divisor"]) if found["divisor"] else Fraction(written)
+    return Number((value, value * _SCALES[found["scale"]]) if found["scale"] else (value,), bool(found["divisor"]))
+
+
+def only_number(text: str) -> Number | None:
+    """The number that `text` is, if it holds nothing else but a currency or a unit."""
+    text = undecorated(text).strip().lstrip("$ ")
+    found = _NUMBER.match(text)
+    return _read(found) if found and _UNITS.fullmatch(text, found.end()) else None
+
+
+def count_numbers(text: str) -> int:
+    return len(_NUMBER.findall(text))
+
+
+def results(text: str) -> Iterator[Number | None]:
+    """The numbers of a passage that are not operands, from last to first. A list of different numbers is a None."""
+    text = undecorated(text)
+    found = list(_NUMBER.finditer(text))
+    while found:
+        run, operand = [found.pop()], False
+        while found:
+            gap = text[found[-1].end() : run[-1].start()]
+            if len(gap) > 40:
+                break
+            if _OPERATOR.fullmatch(gap):
+                operand = True
+            elif not _LISTED.fullmatch(gap) or (_follows(_RESULT_BEFORE, found[-1]) and _starts_anew(gap, operand)):
+                break
+            run.append(found.pop())
+        if not (operand or _follows(_OPERAND_BEFORE, run[-1]) or _OPERAND_AFTER.match(text, run[0].end())):
+            last = _read(run[0])
+            yield last if all(_read(other).readings[-1:] == last.readings[-1:] for other in run[1:]) else None
+
+
+def _follows(pattern: re.Pattern[str], number: re.Match[str]) -> bool:
+    return bool(pattern.search(number.string, max(0, number.start() - 8), number.start()))
+
+
+def _starts_anew(gap: str, operand: bool) -> bool:
+    """Whether what comes after the result of an equation is a new statement and not an alternative to it."""
+    return operand or "\n" in gap or gap == ". "

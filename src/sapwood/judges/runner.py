@@ -1,0 +1,151 @@
+"""Making one judge's calls: where they run, how long they may take, and what is tried again."""
+
+import asyncio
+import ctypes
+import inspect
+import logging
+import random
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import suppress
+from copy import deepcopy
+from functools import partial
+from typing import Any
+
+import cloudpickle
+
+from sapwood.config.code import load_code
+from sapwood.judges.judge import Judge
+from sapwood.judges.limits import Interrupted, Limit
+from sapwood.judges.processes import CannotStart, Processes, Rebuilt
+from sapwood.judges.scores import JudgeFailure, Verdict, describe
+from sapwood.judges.worker import pack
+
+FIRST_BACKOFF_SECONDS = 0.5
+MAX_BACKOFF_SECONDS = 60.0
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, judge: Judge, inline: bool) -> None:
+        self.judge = judge
+        self._inline = inline
+        self._slots = asyncio.Semaphore(judge.config.concurrency)
+        self._processes: Processes | None = None
+
+    async def start(self) -> None:
+        judge = self.judge
+        self._slots = asyncio.Semaphore(judge.config.concurrency)
+        if self._inline or judge.is_async or judge.takes_provided or not judge.config.isolate:
+            return
+        if judge.shortcut:
+            self._processes = Processes(pack(judge.function))  # started if a call ever needs it
+            return
+        for copy in _copies(judge):
+            try:
+                processes = Processes(copy())
+                await processes.start()
+            except Exception as error:
+                reason = str(error) if isinstance(error, CannotStart) else describe(error)
+            else:
+                self._processes = processes
+                return
+        log.warning(
+            f"Judge {judge.name!r} cannot be copied to another process ({reason}). It runs on threads, "
+            "where its time limit cannot stop a loop inside C code."
+        )
+
+    async def close(self) -> None:
+        if processes := self._processes:
+            self._processes = None
+            await processes.close()
+
+    def at_once(self, arguments: dict[str, Any]) -> Verdict | None:
+        """The verdict of a built-in that needs neither a process nor a time limit for this reply."""
+        returned = self.judge.shortcut(**arguments) if self.judge.shortcut else NotImplemented
+        return None if returned is NotImplemented else Verdict().accept(returned)
+
+    async def call(self, arguments: dict[str, Any], size: int | None = None) -> Verdict:
+        """The verdict on one reply, or on a group of `size`. Raises the last try's error."""
+        async with self._slots:  # kept while backing off, so a service in trouble gets fewer requests
+            for attempt in range(self.judge.retries):
+                try:
+                    return await self._try(arguments, size)
+                except Exception as error:
+                    if (pause := _backoff(error, attempt)) is None:
+                        raise
+                await asyncio.sleep(pause)
+            return await self._try(arguments, size)
+
+    async def _try(self, arguments: dict[str, Any], size: int | None) -> Verdict:
+        judge, verdict = self.judge, Verdict(size)
+        arguments = arguments | {name: getattr(verdict, name) for name in judge.loggers}
+        if self._processes:
+            return await self._processes.call(verdict, arguments, judge.config.timeout)
+        # A judge that edits its messages or a column must not change the task.
+        arguments |= {
+            name: deepcopy(value)
+            for name, value in arguments.items()
+            if type(value) in (list, dict) and name not in (*judge.provided, "completion_ids")
+        }
+
+        async def here() -> Verdict:
+            call = partial(judge.function, **arguments)
+            returned = call() if self._inline or judge.is_async else await _on_thread(call)
+            return verdict.accept(await returned if inspect.isawaitable(returned) else returned)
+
+        return await Limit(judge.config.timeout).run(here())
+
+
+def _copies(judge: Judge) -> Iterator[Callable[[], bytes]]:
+    """The ways to bring a judge to another process, best first."""
+    yield partial(_by_value, judge.function)
+    if isinstance(judge.config.use, str):
+        yield partial(pack, Rebuilt(load_code, judge.config.use, judge.name))
+
+
+def _by_value(function: Callable[..., Any]) -> bytes:
+    """The user's own module is copied as it is now: importing it again would lose whatever was set since."""
+    module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
+    installed = module is None or "/lib/python" in (getattr(module, "__file__", None) or "/lib/python")
+    if module is None or installed or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return pack(function)
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        return pack(function)
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+
+
+async def _on_thread(call: Callable[[], Any]) -> Any:
+    outcome: Future[Any] = Future()
+
+    def work() -> None:
+        with suppress(Interrupted):
+            try:
+                outcome.set_result(call())
+            except (Exception, SystemExit) as error:
+                outcome.set_exception(JudgeFailure(describe(error)))
+
+    outcome.set_running_or_notify_cancel()
+    thread = threading.Thread(target=work, daemon=True)  # a pool's threads would hold up the exit
+    thread.start()
+    try:
+        return await asyncio.wrap_future(outcome)
+    finally:
+        if not outcome.done():
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Interrupted))
+
+
+def _backoff(error: Exception, attempt: int) -> float | None:
+    """Seconds to wait before the next try, or None if a service has said that the request itself is wrong."""
+    response = getattr(error, "response", None)
+    status = getattr(response, "status_code", 500)
+    if status < 500 and status not in (408, 409, 429):
+        return None
+    pause = FIRST_BACKOFF_SECONDS * 2 ** min(attempt, 10) * random.SystemRandom().uniform(0.75, 1.25)
+    with suppress(AttributeError, KeyError, ValueError):
+        pause = max(pause, float(response.headers["retry-after"]))  # type: ignore[union-attr]
+    return min(pause, MAX_BACKOFF_SECONDS)

@@ -1,0 +1,69 @@
+"""What a judge returns, and the check that it is a score."""
+
+import reprlib
+import traceback
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from math import isfinite
+from pathlib import Path
+from typing import Any
+
+
+class Unparsed(float):
+    """The score of a reply in which no answer was found, as opposed to a wrong one."""
+
+
+UNPARSED = Unparsed(0.0)
+
+
+class JudgeFailure(Exception):
+    """A call gave no score. The message is the whole story."""
+
+
+@dataclass
+class Verdict:
+    """The outcome of one call, with whatever a whole-group judge logged on the way."""
+
+    size: int | None = None
+    """The number of replies in a whole-group call."""
+    scores: list[float | None] = field(default_factory=list)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+        self.extras[column] = list(values)
+
+    def log_metric(self, name: str, value: float) -> None:
+        self.metrics[name] = float(value)
+
+    def accept(self, returned: Any) -> "Verdict":
+        if self.size is None:
+            self.scores = [_score(returned)]
+        elif isinstance(returned, str | bytes | Mapping | set) or not isinstance(returned, Iterable):
+            raise JudgeFailure(f"returned {reprlib.repr(returned)}, not a list with a score for each reply")
+        else:
+            self.scores = [_score(value) for value in returned]
+            if len(self.scores) != self.size:
+                raise JudgeFailure(f"returned {len(self.scores)} scores for {self.size} replies")
+        return self
+
+
+def _score(value: Any) -> float | None:
+    if value is None:
+        return None
+    if getattr(value, "shape", None) == ():  # a scalar of NumPy or PyTorch
+        value = value.item()
+    if not hasattr(value, "__float__") or hasattr(value, "__len__") or not isfinite(value):
+        raise JudgeFailure(f"returned {reprlib.repr(value)}, not a finite number")
+    return value if isinstance(value, Unparsed) else float(value)
+
+
+def describe(error: BaseException) -> str:
+    """One line about a failure, with the place in the user's code where it happened."""
+    if isinstance(error, JudgeFailure):
+        return str(error)
+    ours = str(Path(__file__).parent)
+    frames = (frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours))
+    own = [frame for frame in frames if "/lib/python" not in frame.filename]
+    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error!s:.500}{place}"
