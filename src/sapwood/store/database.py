@@ -42,6 +42,7 @@ class Database:
                 raise
 
     def _prepare(self) -> None:
+        self.connection.create_function("only_ascii", 1, lambda text: text.encode("ascii", "replace").decode())
         self.connection.executescript(
             "PRAGMA foreign_keys = ON; PRAGMA synchronous = NORMAL; PRAGMA secure_delete = OFF;"
             "PRAGMA temp_store = MEMORY; PRAGMA journal_size_limit = 33554432;"

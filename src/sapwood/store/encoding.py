@@ -5,6 +5,7 @@ from base64 import b64decode, b64encode
 from collections.abc import Callable, Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from math import isfinite
 from typing import Any
 from uuid import UUID
 
@@ -54,6 +55,21 @@ loads = json.JSONDecoder(object_hook=_untagged).decode
 def dumps(value: Any) -> str:
     """Arrays become lists, and an object of an unknown type becomes its text."""
     return _encoder.encode(_tagged(value))
+
+
+def plain(value: Any) -> Any:
+    """A loaded value as strict JSON holds it, for other programs: a date as text, NaN as null."""
+    if isinstance(value, float):
+        return value if isfinite(value) else None
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, str):
+        return storable(value)
+    if isinstance(value, (list, tuple, set)):
+        return [plain(part) for part in value]
+    if isinstance(value, dict):
+        return {storable(str(name)): plain(part) for name, part in value.items()}
+    return b64encode(value).decode() if isinstance(value, bytes) else str(value)
 
 
 def storable(text: str) -> str:

@@ -14,15 +14,15 @@ class Reader:
 
     def __init__(self, db: Connection) -> None:
         self.db = db
-        self._nodes: dict[int | None, Node] = {}
+        self.nodes: dict[int | None, Node] = {}
 
     def group(self, key: int) -> Group:
         for node_id, parent, author, version, tokens, logprobs in self.db.execute(
             "SELECT nodes.* FROM holds JOIN nodes ON id = node WHERE key = ? ORDER BY node", (key,)
         ).fetchall():
-            if node_id not in self._nodes:
-                self._nodes[node_id] = Node(
-                    self._nodes.get(parent), _unpack("i", tokens), author, _unpack("f", logprobs), version, node_id
+            if node_id not in self.nodes:
+                self.nodes[node_id] = Node(
+                    self.nodes.get(parent), _unpack("i", tokens), author, _unpack("f", logprobs), version, node_id
                 )
         prompt, record, task_record = self.db.execute(
             "SELECT groups.prompt, record, task FROM groups JOIN tasks USING (key) WHERE key = ?", (key,)
@@ -30,13 +30,13 @@ class Reader:
         task = _task(loads(task_record))
         replies = self.db.execute("SELECT response, record FROM replies WHERE key = ? ORDER BY position", (key,))
         items = [self._item(loads(item), response, task) for response, item in replies]
-        return Group.model_construct(task=task, prompt=self._nodes[prompt], items=items, **loads(record))
+        return Group.model_construct(task=task, prompt=self.nodes[prompt], items=items, **loads(record))
 
     def _item(self, record: dict[str, Any], response: str, task: Task) -> Item:
         rollout, agent = {"response": response} | record["rollout"], record["agent"]
-        rollout["leaf"] = self._nodes.get(rollout["leaf"])
-        rollout["side_leaves"] = [self._nodes[leaf] for leaf in rollout["side_leaves"]]
-        agent["turns"] = [Turn.model_construct(**turn | {"node": self._nodes[turn["node"]]}) for turn in agent["turns"]]
+        rollout["leaf"] = self.nodes.get(rollout["leaf"])
+        rollout["side_leaves"] = [self.nodes[leaf] for leaf in rollout["side_leaves"]]
+        agent["turns"] = [Turn.model_construct(**turn | {"node": self.nodes[turn["node"]]}) for turn in agent["turns"]]
         record.update(
             uid=Ids.model_construct(**record["uid"]),
             data=_task(record["data"]) if record["data"] else task,
@@ -64,6 +64,10 @@ def why_left_out(group: Group, item: Item | None, steps: list[int]) -> str | Non
     if item and item.left_out:
         return item.left_out
     return (group.reason or group.state) if group.state in ("failed", "dropped") and not steps else None
+
+
+def weight_versions(item: Item) -> list[int]:
+    return sorted({node.version for node in item.rollout.policy_nodes if node.version is not None})
 
 
 def _task(record: dict[str, Any]) -> Task:

@@ -9,7 +9,7 @@ from sapwood.errors import DataError
 from sapwood.records import Group
 from sapwood.store.database import Database
 from sapwood.store.encoding import dumps, loads
-from sapwood.store.reading import Reader, why_left_out
+from sapwood.store.reading import Reader, weight_versions, why_left_out
 from sapwood.store.records import LeftOut, Trace
 from sapwood.store.writing import TRAINING, Writer
 
@@ -104,10 +104,9 @@ class RunStore:
                 group, steps = reader.group(key), reader.steps(key)
                 for item in group.items:
                     if item.uid.observation_id == observation_id:
-                        versions = [node.version for node in item.rollout.policy_nodes if node.version is not None]
                         events = [event for event in reader.events(key) if event.observation in (None, observation_id)]
                         reason = why_left_out(group, item, steps)
-                        return Trace(item, item.data.origin, sorted(set(versions)), steps, reason, events)
+                        return Trace(item, item.data.origin, weight_versions(item), steps, reason, events)
         raise DataError(
             f"{self.database.path} has no reply {observation_id} in group {group_id}. "
             "It was never stored, or buffer.keep_steps let it go."

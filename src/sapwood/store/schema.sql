@@ -97,7 +97,8 @@ INSERT INTO progress VALUES (0, 0);
 CREATE TABLE notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 
 -- Which groups have a word. Replies to one prompt share most of theirs, so this is far smaller than an index of replies.
-CREATE VIRTUAL TABLE words USING fts5 (text, content = '', detail = none, columnsize = 0);
+-- A word is a run of ASCII letters and digits: in a script without spaces, anything wider would hide numbers and names.
+CREATE VIRTUAL TABLE words USING fts5 (text, content = '', detail = none, columnsize = 0, tokenize = ascii);
 CREATE VIEW group_text AS
 SELECT key, prompt || coalesce(
     (SELECT group_concat(' ' || response || ' ' || tool_output, '') FROM replies WHERE replies.key = tasks.key), ''

@@ -15,6 +15,7 @@ TRAINING = -1
 """The `eval_step` of a training group."""
 
 _EACH = "(SELECT value FROM json_each(?))"
+_INDEXED_TEXT = f"key, only_ascii(text) FROM group_text WHERE key IN {_EACH}"
 
 
 class Writer:
@@ -125,9 +126,7 @@ class Writer:
         self._forget_words(reworded)
         for change in changes:
             self._overwrite(*change)
-        self.db.execute(
-            f"INSERT INTO words (rowid, text) SELECT * FROM group_text WHERE key IN {_EACH}", (json.dumps(reworded),)
-        )
+        self.db.execute(f"INSERT INTO words (rowid, text) SELECT {_INDEXED_TEXT}", (json.dumps(reworded),))
 
     def _reply(self, item: Item, group: Group, group_task: str) -> tuple[str, str, str]:
         ids, response = self.node_ids, storable(item.rollout.response)
@@ -164,10 +163,7 @@ class Writer:
             self.db.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
 
     def _forget_words(self, keys: list[int]) -> None:
-        self.db.execute(
-            f"INSERT INTO words (words, rowid, text) SELECT 'delete', * FROM group_text WHERE key IN {_EACH}",
-            (json.dumps(keys),),
-        )
+        self.db.execute(f"INSERT INTO words (words, rowid, text) SELECT 'delete', {_INDEXED_TEXT}", (json.dumps(keys),))
 
     def _free_nodes(self, candidates: set[int]) -> None:
         self.db.executemany(

@@ -1,0 +1,237 @@
+// The views that are drawn from the metrics: the overview, every metric, where the time goes, and runs compared.
+
+import { chart, grid, line } from "./charts.js";
+import { asText, bar, duration, empty, figures, get, h, heading, link, number, percent, table, whole } from "./dom.js";
+import { groupCard } from "./rollouts.js";
+
+const TITLES = {
+  reward: "Reward",
+  episode_return: "Episode return",
+  episode_length: "Episode length",
+  accuracy: "Accuracy",
+  loss: "Loss",
+  kl: "KL divergence",
+  entropy: "Entropy",
+  reply_length: "Reply length, in tokens",
+  step_seconds: "Time for a step",
+};
+const SHARES = /^(accuracy|pass@|clip_share|cut_off|no_signal|unparsed|judge_failures\/)/;
+const formatOf = (name) => (name.endsWith("_seconds") ? duration : SHARES.test(name) ? percent : number);
+const names = (curves, pattern = /./) =>
+  Object.keys(curves.points).filter((name) => pattern.test(name) && name !== "step" && name !== "env_steps");
+
+/** A run's curves, with what follows from them. A control run is drawn against its environment steps. */
+async function load(run) {
+  const { metrics, evals } = await get(`runs/${run}/curves`);
+  const { points, last, total } = metrics;
+  const control = "env_steps" in points;
+  const derive = (name, inputs, formula) => {
+    if (!inputs.every((input) => input in points)) return;
+    const at = (values) => (values.includes(null) || !Number.isFinite(formula(...values)) ? null : formula(...values));
+    points[name] = points.step.map((_, index) => at(inputs.map((input) => points[input][index])));
+    last[name] = at(inputs.map((input) => last[input]));
+    total[name] = at(inputs.map((input) => total[input]));
+  };
+  derive("sampled_tokens_per_second", ["sampled_tokens", "step_seconds"], (tokens, seconds) => tokens / seconds);
+  derive("trained_tokens_per_second", ["trained_tokens", "step_seconds"], (tokens, seconds) => tokens / seconds);
+  derive("tree_saving", ["tree_tokens", "flat_tokens"], (tree, flat) => 1 - tree / flat);
+  const x = control ? "env_steps" : "step";
+  return { metrics, evals, control, x, unit: control ? "environment step" : "step" };
+}
+
+const titleOf = (name) => TITLES[name] ?? name;
+
+function single({ metrics, x, unit }, name, title = titleOf(name), format = formatOf(name)) {
+  return chart(title, [line(metrics, name, "", x)], { unit, format });
+}
+
+function rewardLines(curves) {
+  const judges = names(curves, /^reward\//).map((name) => line(curves, name, name.slice("reward/".length)));
+  const same = judges.length === 1 && String(judges[0].y) === String(curves.points.reward);
+  return same ? judges : [line(curves, "reward", judges.length ? "total" : ""), ...judges];
+}
+
+function evaluation(evals) {
+  const { accuracy, accuracy_low: low, accuracy_high: high } = evals.points;
+  if (!accuracy)
+    return chart(
+      "Evaluation",
+      names(evals)
+        .slice(0, 3)
+        .map((name) => line(evals, name, name)),
+    );
+  const best = names(evals, /^pass@/)
+    .slice(1)
+    .slice(-1)
+    .map((name) => line(evals, name, name));
+  return chart("Evaluation", [{ ...line(evals, "accuracy", "accuracy"), low, high }, ...best], { format: percent });
+}
+
+/** The mean of the last tenth of the run, and of the first: one step's value is mostly noise. */
+function trend(curves, name) {
+  const known = curves.points[name]?.filter((value) => value != null) ?? [];
+  const count = Math.ceil(known.length / 10);
+  const mean = (values) => values.reduce((sum, value) => sum + value, 0) / values.length;
+  return { first: mean(known.slice(0, count)), last: mean(known.slice(-count)), steps: count * curves.stride };
+}
+
+function headline({ metrics, evals, control }, settings) {
+  const { last, total, points } = metrics;
+  const goal = ["episode_return", "reward", "loss"].find((name) => name in points);
+  const course = trend(metrics, goal);
+  const planned = control ? settings.control?.total_steps : settings.train?.steps;
+  const done = (control ? last.env_steps : last.step) ?? 0;
+  return figures([
+    [control ? "Environment steps" : "Step", whole(done), planned && `of ${whole(planned)}`],
+    goal && [
+      course.steps > 1 ? `${titleOf(goal)}, last ${whole(course.steps)} steps` : titleOf(goal),
+      number(course.last),
+      `from ${number(course.first)}`,
+    ],
+    evals.points.accuracy && [
+      "Evaluation accuracy",
+      percent(evals.last.accuracy),
+      `from ${percent(evals.points.accuracy[0])}`,
+    ],
+    total.step_seconds && [
+      "Time in steps",
+      duration(total.step_seconds),
+      `${duration(total.step_seconds / metrics.rows)} each`,
+    ],
+    control && total.step_seconds && ["Environment steps a second", number(done / total.step_seconds)],
+    total.sampled_tokens && [
+      "Sampled tokens",
+      number(total.sampled_tokens),
+      `${number(total.sampled_tokens_per_second)} a second`,
+    ],
+  ]);
+}
+
+function describe({ model, control, train }) {
+  const words = control ? [control.env, control.policy] : [model, train?.algorithm];
+  return words.filter(Boolean).map(asText).join(" · ");
+}
+
+export async function overview({ run, runs }) {
+  const [curves, settings] = await Promise.all([load(run), get(`runs/${run}/settings`)]);
+  const { metrics, evals, control } = curves;
+  const newest = { limit: 4, state: "answered", split: metrics.rows ? "train" : "" };
+  const latest = runs[run].has_rollouts && (await get(`runs/${run}/groups`, newest).catch((error) => ({ error })));
+  const throughput = ["sampled", "trained"].filter((verb) => metrics.total[`${verb}_tokens`]);
+  const charts = control
+    ? [...new Set(["episode_return", ...names(metrics, /^(?!.*_seconds$)/)])].map((name) => single(curves, name))
+    : [
+        chart("Reward", rewardLines(metrics)) ?? single(curves, "loss"),
+        evaluation(evals) ?? (metrics.points.reward && single(curves, "loss")),
+        ...["kl", "entropy", "reply_length"].map((name) => single(curves, name)),
+        chart(
+          "Tokens a second",
+          throughput.map((verb) => line(metrics, `${verb}_tokens_per_second`, verb)),
+        ),
+      ];
+  return [
+    heading(runs[run].name, h("span.faint", describe(settings))),
+    metrics.rows ? headline(curves, settings) : empty("No step has finished yet."),
+    grid(charts, control && evaluation(evals)),
+    latest.error && h("p.reason", latest.error.message),
+    latest.groups?.length > 0 && [
+      heading("Latest rollouts", h("a", { href: link("rollouts") }, "See all")),
+      h(
+        ".pairs",
+        latest.groups.map((group) => groupCard(group, 4)),
+      ),
+    ],
+  ];
+}
+
+export async function everyMetric({ run }) {
+  const curves = await load(run);
+  const { metrics, evals } = curves;
+  if (!metrics.rows && !evals.rows) return empty("No step has finished yet.");
+  return [
+    heading("Training", metrics.stride > 1 && h("span.faint", `Each point is the mean of ${metrics.stride} steps.`)),
+    grid(names(metrics).map((name) => single(curves, name, name))),
+    evals.rows > 0 && heading("Evaluation"),
+    grid(names(evals).map((name) => chart(name, [line(evals, name)], { format: formatOf(name) }))),
+  ];
+}
+
+export async function time({ run }) {
+  const curves = await load(run);
+  const { metrics, x, unit } = curves;
+  const { total, rows } = metrics;
+  if (!total.step_seconds) return empty("No step has finished yet.");
+  const stages = names(metrics, /^(?!step_).*_seconds$/).map((name) => [name.replace("_seconds", ""), name]);
+  const spent = stages.map(([stage, name]) => [stage, total[name]]);
+  const rest = total.step_seconds - spent.reduce((sum, [, seconds]) => sum + seconds, 0);
+  const overlaps = rest < -0.01 * total.step_seconds;
+  return [
+    heading("Where the time goes", overlaps && h("span.faint", "Stages overlap, so their shares add up to over 100%.")),
+    table(
+      ["Stage", " In all", " For a step", " Share", ""],
+      [...spent, ...(rest > 0 ? [["other", rest]] : [])].map(([stage, seconds]) => {
+        const share = seconds / total.step_seconds;
+        return [stage, duration(seconds), duration(seconds / rows), percent(share), bar(share)];
+      }),
+    ),
+    grid(
+      single(curves, "step_seconds"),
+      chart(
+        "By stage",
+        stages.map(([stage, name]) => line(metrics, name, stage, x)),
+        { unit, format: duration },
+      ),
+    ),
+    total.flat_tokens > 0 && [
+      heading("What the tree saved", h("span.faint", "The update computes each shared token once.")),
+      figures([
+        ["Tokens as flat rows", number(total.flat_tokens)],
+        ["Tokens computed", number(total.tree_tokens)],
+        ["Saved", percent(total.tree_saving)],
+      ]),
+      grid(
+        chart("Tokens in an update", [
+          line(metrics, "tree_tokens", "computed"),
+          line(metrics, "flat_tokens", "as flat rows"),
+        ]),
+        single(curves, "tree_saving", "Share saved", percent),
+      ),
+    ],
+  ];
+}
+
+const flattened = (value, path = []) =>
+  value && typeof value === "object" && Object.keys(value).length
+    ? Object.entries(value).flatMap(([key, part]) => flattened(part, [...path, key]))
+    : [[path.join("."), asText(value)]];
+
+export async function compare({ runs }) {
+  const [curves, configs] = await Promise.all([
+    Promise.all(runs.map((_, run) => load(run))),
+    Promise.all(runs.map((_, run) => get(`runs/${run}/settings`))),
+  ]);
+  const together = (file, name, title) => {
+    const x = file === "metrics" && curves.every(({ control }) => control) ? "env_steps" : "step";
+    const lines = curves.map((one, run) => line(one[file], name, runs[run].name, x));
+    return chart(title, lines, { unit: x === "step" ? "step" : curves[0].unit, format: formatOf(name) });
+  };
+  const judges = new Set(curves.flatMap(({ metrics }) => names(metrics, /^reward\//)));
+  const [goals, others] = [
+    ["reward", "episode_return"],
+    ["kl", "entropy", "reply_length", "loss", "step_seconds"],
+  ];
+  const settings = configs.map((config) => new Map(flattened(config).filter(([key]) => key && key !== "output")));
+  const differing = [...new Set(settings.flatMap((one) => [...one.keys()]))]
+    .map((key) => [h("code", key), ...settings.map((one) => one.get(key) ?? "–")])
+    .filter(([, ...values]) => new Set(values).size > 1);
+  return [
+    heading("Runs compared"),
+    grid(
+      goals.map((name) => together("metrics", name, titleOf(name))),
+      together("evals", "accuracy", "Evaluation accuracy"),
+      [...(judges.size > 1 ? judges : []), ...others].map((name) => together("metrics", name, titleOf(name))),
+    ),
+    heading("Settings that differ"),
+    differing.length ? table(["Setting", ...runs.map(({ name }) => name)], differing) : empty("None."),
+  ];
+}
