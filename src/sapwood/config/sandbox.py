@@ -1,0 +1,48 @@
+from pathlib import PurePosixPath
+from typing import Literal
+
+from pydantic import Field, PositiveFloat, PositiveInt, field_validator
+
+from sapwood.config.base import LocalPath, Section
+
+SYSTEM_FOLDERS = ("usr", "bin", "sbin", "lib", "lib32", "lib64")
+
+
+class SandboxConfig(Section):
+    backend: Literal["bubblewrap", "docker"] = "bubblewrap"
+    """What isolates the commands."""
+    files: LocalPath | None = None
+    """A folder that the workspace starts as a copy of. It is never changed."""
+    workdir: str = "/workspace"
+    """Where the workspace appears inside, and where commands start."""
+    timeout: PositiveFloat = 60
+    """Seconds that one command may take."""
+    memory_mb: int = Field(2048, ge=16)
+    """Memory that a command's processes may hold together."""
+    processes: int = Field(256, ge=4)
+    """Processes and threads that may exist at once."""
+    disk_mb: PositiveInt = 1024
+    """What the workspace and /tmp may hold beyond `files`."""
+    output_bytes: PositiveInt = 1_000_000
+    """How much is kept of stdout, and of stderr: half from the start and half from the end."""
+    network: bool = False
+    """Let commands use the network. With bubblewrap that includes the host's loopback servers."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables for commands. None of the host's are passed on."""
+    read_only: list[LocalPath] = Field(default_factory=list)
+    """More host folders that commands may read, at the same paths: a virtual environment, say."""
+    copy_on_write: bool = True
+    """Share unchanged files between forks where overlays are available. Otherwise each fork is a full copy."""
+    image: str = "python:3.12-slim"
+    """The Docker back end's image, which must be pulled already and have bash and coreutils."""
+    docker_host: str | None = None
+    """The Docker Engine's address, such as unix:///run/podman/podman.sock. By default, DOCKER_HOST or Docker's own."""
+
+    @field_validator("workdir")
+    @classmethod
+    def _is_a_free_place(cls, workdir: str) -> str:
+        path = PurePosixPath(workdir)
+        taken = (*SYSTEM_FOLDERS, "etc", "dev", "proc", "sys", "tmp")
+        if path.root != "/" or len(path.parts) < 2 or path.parts[1] in taken or ".." in path.parts:
+            raise ValueError("must be an absolute path outside the system's folders, such as /workspace or /app")
+        return str(path)

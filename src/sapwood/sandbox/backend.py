@@ -1,0 +1,102 @@
+"""What a back end is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from threading import Event
+from typing import Literal, Protocol, Self
+
+from sapwood.config.sandbox import SandboxConfig
+from sapwood.errors import RunError, SapwoodError
+
+MB = 2**20
+KILLED = 137
+
+Limit = Literal["time", "memory", "processes", "disk"]
+
+
+class SandboxError(RunError):
+    """The sandbox itself is broken. A command that fails is not an error: it has an exit code."""
+
+
+class SandboxFileError(SapwoodError, OSError):
+    """A file in the sandbox cannot be read or written."""
+
+
+@dataclass(frozen=True)
+class Result:
+    exit_code: int
+    """As in a shell: 128 + N after signal N. Never 0 if a limit was passed."""
+    stdout: str
+    stderr: str
+    truncated: bool = False
+    """Whether the middle of stdout or stderr was left out."""
+    limit: Limit | None = None
+    """The limit at which the command was stopped."""
+
+    @property
+    def timed_out(self) -> bool:
+        return self.limit == "time"
+
+
+class Capture:
+    """The start and the end of a stream, in bounded memory."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.kept = bytearray()
+        self.dropped = 0
+
+    def add(self, chunk: bytes) -> None:
+        self.kept += chunk
+        if len(self.kept) > 2 * self.capacity:
+            self._cut()
+
+    def _cut(self) -> None:
+        excess = max(0, len(self.kept) - self.capacity)
+        del self.kept[self.capacity // 2 : self.capacity // 2 + excess]
+        self.dropped += excess
+
+    @property
+    def truncated(self) -> bool:
+        return self.dropped + len(self.kept) > self.capacity
+
+    def text(self) -> str:
+        self._cut()
+        marker = f"\n[TRUNCATED {self.dropped} bytes]\n".encode() if self.dropped else b""
+        return (self.kept[: self.capacity // 2] + marker + self.kept[self.capacity // 2 :]).decode(errors="replace")
+
+
+@dataclass
+class Command:
+    argv: list[str]
+    stdin: bytes
+    timeout: float
+    stdout: Capture
+    stderr: Capture
+    cancelled: Event = field(default_factory=Event)
+
+    def result(self, exit_code: int, limit: Limit | None) -> Result:
+        note = f"\n[stopped at the sandbox's limit on {limit}]\n" if limit else ""
+        truncated = self.stdout.truncated or self.stderr.truncated
+        return Result(KILLED if limit else exit_code, self.stdout.text(), self.stderr.text() + note, truncated, limit)
+
+
+class Backend(Protocol):
+    """One sandbox. Its methods block, and are called one at a time. One that raises leaves nothing new behind."""
+
+    def run(self, command: Command) -> Result: ...
+
+    def fork(self, name: str) -> Self: ...
+
+    def save(self, path: Path) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def environment(config: SandboxConfig) -> dict[str, str]:
+    return {"HOME": "/tmp", "LANG": "C.UTF-8", **config.env}
+
+
+def mount_points(config: SandboxConfig) -> dict[str, str]:
+    """The two writable folders: their names in a layer, and their places inside."""
+    return {"workspace": config.workdir, "tmp": "/tmp"}

@@ -1,0 +1,185 @@
+"""The sandbox as its users see it: asynchronous, one step at a time, and tidy when cancelled."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from threading import Event
+from typing import Any, Self, TypeVar
+from uuid import uuid4
+
+from pydantic import ValidationError
+
+from sapwood.config.sandbox import SandboxConfig
+from sapwood.errors import ConfigError
+from sapwood.sandbox.backend import MB, Backend, Capture, Command, Result, SandboxError, SandboxFileError
+from sapwood.sandbox.bubblewrap import Bubblewrap
+
+T = TypeVar("T")
+
+MAX_COMMAND_BYTES = 128 * 1024 - 1  # The kernel's limit on one argument.
+CANNOT_EXECUTE = 126
+READ = '[ -f "$1" ] || { echo "no such file" >&2; exit 1; }; cat < "$1"'
+WRITE = 'mkdir -p -- "$(dirname -- "$1")" && cat > "$1"'
+
+
+class Sandbox:
+    """A workspace in which commands run isolated from the host. Files last between commands; processes do not.
+
+    `settings` are fields of `SandboxConfig`, and override those of `config`. `restore` is a folder that `save` wrote,
+    and takes the place of `files`. Branches are named `{task_id}-branch-{index}`.
+    """
+
+    def __init__(
+        self,
+        files: str | Path | None = None,
+        *,
+        config: SandboxConfig | None = None,
+        restore: str | Path | None = None,
+        task_id: str | None = None,
+        **settings: Any,
+    ) -> None:
+        if files is not None:
+            settings["files"] = files
+        try:
+            self.config = config if config and not settings else SandboxConfig(**dict(config or {}) | settings)
+        except ValidationError as error:
+            problems = [f"{'.'.join(map(str, ('sandbox', *each['loc'])))}: {each['msg']}" for each in error.errors()]
+            raise ConfigError(*problems) from None
+        self.task_id = re.sub(r"[^A-Za-z0-9_.-]", "_", task_id or "").lstrip("_.-") or f"sapwood-{uuid4().hex[:12]}"
+        self.name = self.task_id
+        self._restore = Path(restore).absolute() if restore else None
+        self._branch_numbers = count()
+        self._backend: Backend | None = None
+        self._closed = False
+        self._unfinished: set[Event] = set()
+        self._thread = ThreadPoolExecutor(1, "sandbox")  # With one thread, steps happen in the order of the calls.
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._step(self._opened)
+        except BaseException:
+            await self.close()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def run(self, command: str, timeout: float | None = None, stdin: str | bytes = b"") -> Result:
+        """Run a command in bash. One that fails or passes a limit gives a result; only a broken sandbox raises."""
+        if timeout is not None and not timeout > 0:
+            raise ConfigError(f"timeout: {timeout} is not a positive number of seconds.")
+        result, _ = await self._execute([command], timeout, stdin, self.config.output_bytes)
+        return result
+
+    async def read_bytes(self, path: str | Path) -> bytes:
+        """A file's contents. The path is resolved inside the sandbox, so no symlink can lead to the host."""
+        result, contents = await self._execute([READ, "read", str(path)], None, b"", self.config.memory_mb * MB)
+        if result.exit_code or result.truncated:
+            reason = result.stderr.strip() or "it is larger than sandbox.memory_mb"
+            raise SandboxFileError(f"Cannot read {path} in the sandbox: {reason}")
+        return bytes(contents.kept)
+
+    async def read(self, path: str | Path) -> str:
+        return (await self.read_bytes(path)).decode(errors="replace")
+
+    async def write(self, path: str | Path, contents: str | bytes) -> None:
+        """Write a file, and make the folders that it lies in."""
+        result, _ = await self._execute([WRITE, "write", str(path)], None, contents, self.config.output_bytes)
+        if result.exit_code:
+            raise SandboxFileError(f"Cannot write {path} in the sandbox: {result.stderr.strip()}")
+
+    async def fork(self) -> "Sandbox":
+        """An open sandbox with the same files and settings. From now on, neither sees the other's writes."""
+        branch = Sandbox(config=self.config, task_id=self.task_id)
+        branch.name = f"{self.task_id}-branch-{next(self._branch_numbers)}"
+        branch._branch_numbers = self._branch_numbers
+
+        def clone() -> None:
+            branch._backend = self._opened().fork(branch.name)
+
+        try:
+            await self._step(clone)
+        except BaseException:
+            await branch.close()
+            raise
+        return branch
+
+    async def save(self, path: str | Path) -> None:
+        """Keep the files in a folder, for `Sandbox(restore=path)`. Saving there again writes only what changed."""
+        await self._step(lambda: self._opened().save(Path(path).absolute()))
+
+    async def close(self) -> None:
+        """Stop whatever is running and remove the files. Branches live on."""
+        if self._closed:
+            return
+        self._closed = True
+        for cancelled in list(self._unfinished):
+            cancelled.set()
+        try:
+            await self._in_thread(lambda: self._backend and self._backend.close(), Event())
+        finally:
+            self._thread.shutdown(wait=False)
+
+    def _opened(self) -> Backend:
+        if self._backend is None:
+            if self.config.backend == "docker":
+                from sapwood.sandbox.docker import Container
+
+                self._backend = Container.open(self.config, self._restore, self.name)
+            else:
+                self._backend = Bubblewrap.open(self.config, self._restore)
+        return self._backend
+
+    async def _execute(
+        self, script: list[str], timeout: float | None, stdin: str | bytes, capacity: int
+    ) -> tuple[Result, Capture]:
+        stdout, stderr = Capture(capacity), Capture(self.config.output_bytes)
+        words = [word.encode(errors="replace") for word in script]
+        if any(b"\0" in word or len(word) > MAX_COMMAND_BYTES for word in words):
+            problem = "A command must be under 128 KiB and have no NUL character.\n"
+            return Result(CANNOT_EXECUTE, "", problem), stdout
+        argv = ["/bin/bash", "-c", "--", *(word.decode() for word in words)]
+        data = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
+        command = Command(argv, data, timeout or self.config.timeout, stdout, stderr)
+        return await self._step(lambda: self._opened().run(command), command.cancelled), stdout
+
+    async def _step(self, work: Callable[[], T], cancelled: Event | None = None) -> T:
+        stop = cancelled or Event()
+        closed = f"Sandbox {self.name} is closed."
+        if self._closed:
+            raise SandboxError(closed)
+
+        def unless_cancelled() -> T:
+            if not stop.is_set():
+                value = work()
+                if not stop.is_set():
+                    return value
+            raise SandboxError(closed)
+
+        self._unfinished.add(stop)
+        try:
+            return await self._in_thread(unless_cancelled, stop)
+        finally:
+            self._unfinished.discard(stop)
+
+    async def _in_thread(self, work: Callable[[], T], cancelled: Event) -> T:
+        """Await blocking work. If the caller is cancelled, tell the work and wait until it has wound up."""
+        job = self._thread.submit(work)
+        future = asyncio.wrap_future(job)
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError:
+            cancelled.set()
+            if cancelled in self._unfinished and job.cancel():  # A step that has not begun. Closing always happens.
+                raise
+            while not future.done():
+                with suppress(asyncio.CancelledError):
+                    await asyncio.wait([future])
+            future.exception()
+            raise
+        return future.result()

@@ -1,0 +1,95 @@
+"""Layers: folders that never change again, so that any number of sandboxes can share them."""
+
+import os
+import stat
+import time
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from threading import Lock
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+from sapwood.errors import ConfigError
+from sapwood.sandbox.backend import MB
+from sapwood.sandbox.listing import MAX_DEPTH, Entry, Listing, cost, too_deep, walk, write
+from sapwood.sandbox.scratch import Folder
+
+WORTH_KEEPING = 4 * MB
+CLOCK_TICK_NS = 20_000_000
+
+
+@dataclass(eq=False)
+class Layer:
+    folder: Folder
+    listing: Listing
+    id: str = field(default_factory=lambda: uuid4().hex)
+    archive: Path | None = None
+    """Where this layer was last saved, so that the next snapshot can link to it."""
+    saving: Lock = field(default_factory=Lock)
+
+    @classmethod
+    def of(cls, folder: Folder) -> "Layer":
+        return cls(folder, dict(walk(folder.path, layer=True)))
+
+    @cached_property
+    def cost(self) -> int:
+        return cost(self.listing)
+
+    @cached_property
+    def parts(self) -> set[str]:
+        """The writable folders in which this layer has anything."""
+        return {path.partition("/")[0] for path in self.listing if "/" in path}
+
+
+def copy(listing: Listing) -> Folder:
+    folder = Folder()
+    try:
+        write(listing.items(), folder.path)
+    except BaseException:
+        folder.remove()
+        raise
+    return folder
+
+
+def empty() -> Listing:
+    return {name: Entry("", stat.S_IFDIR | 0o755, 0, time.time_ns()) for name in ("workspace", "tmp")}
+
+
+shared: WeakValueDictionary[Hashable, Layer] = WeakValueDictionary()
+sharing = Lock()
+_recent: deque[Layer] = deque(maxlen=4)  # Large copies outlive their sandboxes, for the next ones to use.
+
+
+def from_files(files: Path | None) -> Layer:
+    """A private copy of the user's folder as it is now, shared with every sandbox that found it the same."""
+    if files is None:
+        return Layer.of(copy(empty()))
+    if not files.is_dir():
+        raise ConfigError(f"sandbox.files: {files} is not a folder. Name the folder that the workspace starts from.")
+    try:
+        with sharing:
+            found = {
+                f"workspace/{path}": entry
+                for path, entry in walk(files, layer=False)
+                if entry.is_folder or entry.link or stat.S_ISREG(entry.mode)
+            }
+            key = os.getpid(), tuple(found.values())
+            if (layer := shared.get(key)) is None:
+                layer = shared[key] = _copy_files(files, found)
+                if layer.cost >= WORTH_KEEPING:
+                    _recent.append(layer)
+            return layer
+    except OSError as error:
+        raise ConfigError(f"sandbox.files: cannot copy {files}: {error}") from error
+
+
+def _copy_files(files: Path, found: Listing) -> Layer:
+    if any(too_deep(path) for path in found):
+        raise ConfigError(f"sandbox.files: {files} has overlong paths. Nest fewer than {MAX_DEPTH} folders.")
+    # File times are coarse. Once the last change's tick is over, any further change has a time of its own.
+    if any(0 <= time.time_ns() - entry.changed_ns < CLOCK_TICK_NS for entry in found.values()):
+        time.sleep(CLOCK_TICK_NS / 1e9)
+    return Layer.of(copy(empty() | found))

@@ -1,0 +1,140 @@
+"""A saved sandbox: a folder with one tar file for each layer, and a manifest that is replaced last, in one step."""
+
+import os
+import stat
+import tarfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from io import BytesIO
+from pathlib import Path, PurePosixPath
+from typing import IO, Annotated, Literal
+
+from pydantic import BaseModel, Field, StringConstraints, ValidationError
+
+from sapwood.errors import ConfigError
+from sapwood.sandbox.layers import Layer, empty, shared, sharing
+from sapwood.sandbox.listing import Entry, Listing, open_source, write
+from sapwood.sandbox.scratch import Folder
+
+MANIFEST = "snapshot.json"
+OPAQUE_HEADER = "SAPWOOD.opaque"
+TAR_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFCHR: tarfile.CHRTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+}
+FILE_TYPES = {tar_type: file_type for file_type, tar_type in TAR_TYPES.items()}
+
+
+class Manifest(BaseModel):
+    version: Literal[1]
+    layers: list[Annotated[str, StringConstraints(pattern=r"^[0-9a-f]{32}$")]] = Field(min_length=1)
+    """The lowest first."""
+
+
+def pack(listing: Listing, file: IO[bytes]) -> None:
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        for path, entry in listing.items():
+            if stat.S_ISSOCK(entry.mode):
+                continue
+            member = tarfile.TarInfo(path)
+            member.type, member.mode = TAR_TYPES[stat.S_IFMT(entry.mode)], entry.mode & 0o1777
+            member.size, member.mtime, member.linkname = entry.size, entry.modified_ns / 1e9, entry.link
+            member.pax_headers = {OPAQUE_HEADER: "y"} if entry.opaque else {}
+            with open_source(entry) if member.isreg() else nullcontext() as contents:
+                archive.addfile(member, contents)
+    file.truncate(archive.offset)  # Podman sometimes fails on the padding that follows the archive's end.
+
+
+def unpack(files: dict[str, IO[bytes]]) -> Layer:
+    """A layer from tar files, each under the path that is its key."""
+    folder = Folder()
+    try:
+        members = {}
+        for prefix, file in files.items():
+            archive = tarfile.TarFile(fileobj=file)
+            members |= {str(PurePosixPath(prefix, member.name.lstrip("/"))): (archive, member) for member in archive}
+            file.seek(archive.offset)
+            if file.read(tarfile.BLOCKSIZE) != bytes(tarfile.BLOCKSIZE):
+                raise tarfile.ReadError("the archive is cut short")
+
+        def contents(entry: Entry) -> IO[bytes]:
+            archive, member = members[entry.source]
+            return archive.extractfile(member) or BytesIO()
+
+        listing = empty() | {path: _entry(path, member) for path, (_, member) in members.items()}
+        if not all(listing[part].is_folder for part in empty()):
+            raise ValueError("the workspace is not a folder")
+        write(listing.items(), folder.path, contents)
+    except BaseException:
+        folder.remove()
+        raise
+    return Layer.of(folder)
+
+
+def _entry(path: str, member: tarfile.TarInfo) -> Entry:
+    mode = FILE_TYPES.get(member.type, stat.S_IFREG) | stat.S_IMODE(member.mode)
+    link = member.linkname if member.issym() else ""
+    opaque = OPAQUE_HEADER in member.pax_headers
+    return Entry(path, mode, member.size, round(member.mtime * 1e9), link=link, opaque=opaque)
+
+
+@contextmanager
+def _durably(path: Path) -> Iterator[IO[bytes]]:
+    partial = path.with_suffix(".partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def save(layers: Sequence[Layer], path: Path) -> None:
+    """Write the layers that are not there yet. What was saved before can be restored until this is complete."""
+    path.mkdir(parents=True, exist_ok=True)
+    archives = {path / f"layer-{layer.id}.tar": layer for layer in layers}
+    for archive, layer in archives.items():
+        with layer.saving:
+            if layer.archive and not archive.exists():
+                with suppress(OSError):  # It is gone, or on another disk.
+                    archive.hardlink_to(layer.archive)
+            if not archive.exists():
+                with _durably(archive) as file:
+                    pack(layer.listing, file)
+            layer.archive = archive
+    with _durably(path / MANIFEST) as file:
+        file.write(Manifest(version=1, layers=[layer.id for layer in layers]).model_dump_json().encode())
+    for old in path.glob(f"layer-{'[0-9a-f]' * 32}.*"):
+        if old not in archives:
+            old.unlink()
+
+
+def restore(path: Path) -> list[Layer]:
+    try:
+        manifest = Manifest.model_validate_json((path / MANIFEST).read_bytes())
+        return [_load(path / f"layer-{layer_id}.tar", layer_id) for layer_id in manifest.layers]
+    except ValidationError as error:
+        raise ConfigError(
+            f"{path / MANIFEST} is not a version 1 snapshot. Restore it with the release of Sapwood that saved it."
+        ) from error
+    except (OSError, ValueError, KeyError, tarfile.TarError) as error:
+        raise ConfigError(f"Cannot restore {path}: {error}. Name a folder that Sandbox.save wrote.") from None
+
+
+def _load(archive: Path, layer_id: str) -> Layer:
+    key = os.getpid(), layer_id
+    with sharing, archive.open("rb") as file:
+        if (layer := shared.get(key)) is None:
+            layer = shared[key] = unpack({"": file})
+            layer.id, layer.archive = layer_id, archive
+        return layer

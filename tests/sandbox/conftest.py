@@ -1,0 +1,40 @@
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(autouse=True)
+def needs_bubblewrap():
+    if not shutil.which("bwrap"):
+        pytest.skip("needs bubblewrap")
+
+
+@pytest.fixture(params=[True, False], ids=["layers", "copies"])
+def copy_on_write(request):
+    return request.param
+
+
+@pytest.fixture
+def project(tmp_path):
+    folder = tmp_path / "project"
+    (folder / "src").mkdir(parents=True)
+    (folder / "src/main.py").write_text("print('hello')\n")
+    (folder / "notes.txt").write_text("first\n")
+    return folder
+
+
+@pytest.fixture
+def scratch(monkeypatch, tmp_path):
+    """A temporary folder of the test's own, which the user that commands run as can reach. tmp_path stays outside."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        monkeypatch.setenv("TMPDIR", folder)
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        yield Path(folder)
