@@ -126,9 +126,11 @@ class ExperiencePipelineConfig(PipelineConfig):
     """Changes to each reward, in this order, before advantages are computed."""
 
     @model_validator(mode="after")
-    def _shaping_has_a_recipe(self) -> Self:
+    def _suits_experiences(self) -> Self:
         if self.reward_shaping and not self.active:
             raise ValueError("reward_shaping needs a recipe for its stats: set dj_config_path or dj_process_desc.")
+        if self.min_size_ratio is not None:
+            raise ValueError("min_size_ratio is for tasks. A group is too small to fit bounds to: use the recipe's.")
         _refuse_loop(self.input_buffers, self.output_buffer)
         return self
 

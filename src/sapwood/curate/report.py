@@ -65,6 +65,8 @@ class CurationReport(Record):
     """Of `output`, so that a resumed run can tell that it is unchanged."""
     inputs: dict[str, int] = Field(default_factory=dict)
     """The rows read from each."""
+    columns: dict[str, str] = Field(default_factory=dict)
+    """The keys that the pipeline's format gave the output, such as `prompt_key`."""
     rows_in: int = 0
     rows_out: int = 0
     seconds: float = 0.0

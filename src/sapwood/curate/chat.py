@@ -1,0 +1,180 @@
+"""Asking a model for JSON. Every reply is kept on disk, so that none is paid for twice."""
+
+import hashlib
+import json
+import os
+import sqlite3
+import threading
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from pydantic import NonNegativeInt, PositiveFloat, SecretStr
+
+from sapwood.config.base import Section
+from sapwood.curate.operators import Context
+from sapwood.errors import ConfigError, RunError
+from sapwood.records import Message
+
+CACHE_FILE = "replies-v1.db"
+Parsed = TypeVar("Parsed")
+
+
+class NoAnswer(Exception):
+    """The model gave nothing usable for one question."""
+
+
+class Connection(Section):
+    base_url: str | None = None
+    """By default `OPENAI_BASE_URL`."""
+    api_key: SecretStr | None = None
+    """By default `OPENAI_API_KEY`."""
+    timeout: PositiveFloat = 300
+    max_retries: NonNegativeInt = 8
+    """For 429, 5xx and lost connections. The waits grow, and add up to about a minute."""
+
+
+class ReplyCache:
+    """Shared by threads, and by processes."""
+
+    def __init__(self, context: Context) -> None:
+        settings = context.config.data_processor
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "sapwood"
+        self._path = ((settings and settings.cache_dir) or default) / CACHE_FILE
+        self._lock = threading.Lock()
+        self._asking: WeakValueDictionary[bytes, threading.Semaphore] = WeakValueDictionary()
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.touch(0o600)
+            self._db = sqlite3.connect(self._path, timeout=60, isolation_level=None, check_same_thread=False)
+            context.resources.enter_context(closing(self._db))
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            self._db.execute("CREATE TABLE IF NOT EXISTS replies (request BLOB PRIMARY KEY, reply TEXT NOT NULL)")
+        except (OSError, sqlite3.Error) as error:
+            raise ConfigError(f"{self._path}: {error}. Set data_processor.cache_dir to another folder.") from error
+
+    def get(self, request: Any, ask: Callable[[], str]) -> str:
+        key = hashlib.sha256(json.dumps(request, sort_keys=True).encode()).digest()
+        with self._lock:
+            same_request = self._asking.setdefault(key, threading.Semaphore())
+        with same_request:
+            with self._lock:
+                known = self._db.execute("SELECT reply FROM replies WHERE request = ?", (key,)).fetchall()
+            if known:
+                return json.loads(known[0][0])
+            reply = ask()
+            with self._lock:
+                self._db.execute("INSERT OR IGNORE INTO replies VALUES (?, ?)", (key, json.dumps(reply)))
+            return reply
+
+
+class Chat:
+    def __init__(self, identity: Any, sampling: dict[str, Any], context: Context) -> None:
+        self._identity = identity
+        self._sampling = sampling
+        self._cache = ReplyCache(context)
+        self._starting = threading.Lock()
+
+    def ask(self, messages: list[Message], parse: Callable[[dict[str, Any]], Parsed], tries: int) -> Parsed:
+        """What `parse` makes of the reply's JSON. If it raises ValueError, the model is told why and tries again."""
+        for _ in range(tries):
+            reply = self._cache.get([self._identity, self._sampling, messages], partial(self._complete, messages))
+            try:
+                return parse(json_object(reply))
+            except ValueError as error:
+                problem = str(error)
+            repair = f"That cannot be used: {problem}\nReply with the corrected JSON object and nothing else."
+            messages = [
+                *messages,
+                {"role": "assistant", "content": reply or "..."},
+                {"role": "user", "content": repair},
+            ]
+        raise NoAnswer(f"no usable reply in {tries} tries: {problem}")
+
+    def _complete(self, messages: list[Message]) -> str:
+        raise NotImplementedError
+
+
+def json_object(reply: str) -> dict[str, Any]:
+    """The object in a reply, which may come after reasoning, or inside prose or a code fence."""
+    answer = reply.rpartition("</think>")[2]
+    decoder, start, problem = json.JSONDecoder(), answer.find("{"), "there is no JSON object"
+    while start >= 0:
+        try:
+            return decoder.raw_decode(answer, start)[0]
+        except json.JSONDecodeError as error:
+            start, problem = answer.find("{", max(error.pos, start + 1)), f"the JSON is broken ({error.msg})"
+        except RecursionError:
+            start, problem = -1, "the JSON is nested too deeply"
+    raise ValueError(problem)
+
+
+class ServedChat(Chat):
+    def __init__(self, model: str, connection: Connection, sampling: dict[str, Any], context: Context) -> None:
+        import openai
+
+        base_url = connection.base_url or os.environ.get("OPENAI_BASE_URL") or None
+        self._key = connection.api_key.get_secret_value() if connection.api_key else os.environ.get("OPENAI_API_KEY")
+        if not (base_url or self._key):
+            raise ConfigError(f"The model {model!r} needs an endpoint. Set OPENAI_BASE_URL, and OPENAI_API_KEY if any.")
+        self._client = context.resources.enter_context(
+            openai.OpenAI(
+                base_url=base_url,
+                api_key=(self._key or "none").strip(),
+                timeout=connection.timeout,
+                max_retries=connection.max_retries,
+            )
+        )
+        self._model = model
+        self._place = f"{model!r} at {self._client.base_url.copy_with(userinfo=b'', query=None)}"
+        self._reached = False
+        super().__init__(self._place, sampling, context)
+
+    def _complete(self, messages: Any) -> str:
+        import openai
+
+        self._reach()
+        try:
+            completion = self._client.chat.completions.create(
+                model=self._model, messages=messages, extra_body=self._sampling
+            )
+            return completion.choices[0].message.content or ""
+        except (openai.AuthenticationError, openai.PermissionDeniedError):
+            raise ConfigError(f"{self._place} refused the key. Check OPENAI_API_KEY.") from None
+        except openai.NotFoundError:
+            raise ConfigError(f"{self._place} was not found. Check the model's name and OPENAI_BASE_URL.") from None
+        except openai.APIError as error:
+            raise NoAnswer((error.message.replace(self._key, "***") if self._key else error.message)[:300]) from None
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise NoAnswer("the server's reply is not a chat completion") from None
+
+    def _reach(self) -> None:
+        """A wrong address is reported at once, and not after every row has waited out its retries."""
+        import openai
+
+        with self._starting:
+            if not self._reached:
+                try:
+                    self._client.with_options(max_retries=0, timeout=20).models.with_raw_response.list()
+                except openai.APIError as error:
+                    if type(error) is openai.APIConnectionError:
+                        raise RunError(f"Cannot reach {self._place}. Start it, or correct OPENAI_BASE_URL.") from None
+                self._reached = True
+
+
+class LocalChat(Chat):
+    """A model in this process, loaded when the cache first lacks a reply."""
+
+    def __init__(self, model: str, sampling: dict[str, Any], context: Context) -> None:
+        weights = sorted((file.name, file.stat().st_mtime_ns) for file in Path(model).glob("*.*"))
+        super().__init__([model, weights], {"temperature": 0, "max_tokens": 256, **sampling}, context)
+        self._name = model
+        self._context = context
+        self._model: Any = None
+
+    def _complete(self, messages: list[Message]) -> str:
+        raise NotImplementedError(start_blocking_portal)

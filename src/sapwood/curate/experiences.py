@@ -1,0 +1,69 @@
+"""The experience pipeline, as the training loop sees it."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+from pydantic_core import from_json, to_json
+
+from sapwood.config.schema import Config
+from sapwood.curate.client import RemoteShaper
+from sapwood.curate.rows import STATS, as_text
+from sapwood.curate.shaping import Experiences, Shaper
+from sapwood.errors import ConfigError
+from sapwood.records import Group
+
+GROUPS_AT_ONCE = 32
+REASON = "experience pipeline: "
+
+
+def experience_pipeline(config: Config) -> "ExperiencePipeline | None":
+    return ExperiencePipeline(config) if _is_active(config) else None
+
+
+def _is_active(config: Config) -> bool:
+    settings = config.data_processor and config.data_processor.experience_pipeline
+    return bool(settings and settings.active)
+
+
+class ExperiencePipeline:
+    """Scores, filters and shapes each judged group. Building it checks the recipe."""
+
+    def __init__(self, config: Config) -> None:
+        if not (config.data_processor and _is_active(config)):
+            raise ConfigError("data_processor.experience_pipeline: set dj_config_path or dj_process_desc.")
+        self._shaper = RemoteShaper(config) if config.data_processor.data_processor_url else Shaper(config)
+        self._threads = ThreadPoolExecutor(GROUPS_AT_ONCE, "experiences")
+        self.warnings = self._shaper.warnings
+
+    async def __aenter__(self) -> Self:
+        await asyncio.to_thread(self._shaper.start)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        await asyncio.to_thread(self._shaper.close)
+
+    async def process(self, group: Group) -> None:
+        """Every call starts from the judges' reward, so a second one changes nothing."""
+        items = [
+            item
+            for item in group.items
+            if item.judger.weighted_reward is not None and (item.left_out or REASON).startswith(REASON)
+        ]
+        if not items:
+            return
+        # The task's own stats describe the task. Passed on, they would be taken for every reply's.
+        columns = {key: value for key, value in group.task.row.items() if key != STATS}
+        experiences = Experiences(
+            origin=group.task.origin,
+            columns=from_json(to_json(columns, bytes_mode="base64", fallback=str)),
+            prompt_text=as_text(group.task.prompt),
+            responses=[item.rollout.response for item in items],
+            rewards=[item.judger.weighted_reward or 0.0 for item in items],
+        )
+        verdicts = await asyncio.get_running_loop().run_in_executor(self._threads, self._shaper.judge, experiences)
+        for item, verdict in zip(items, verdicts, strict=True):
+            item.judger.extra_info["stats"] = verdict.stats
+            item.judger.shaped_reward = verdict.reward
+            item.left_out = verdict.left_out and REASON + verdict.left_out

@@ -1,0 +1,84 @@
+"""Reading the task pipeline's inputs under one set of column names."""
+
+from collections.abc import Iterator
+from itertools import islice
+from math import ceil
+
+from sapwood.config.curate import FormatConfig, InputBuffer, TaskPipelineConfig
+from sapwood.config.data import DataConfig, SourceConfig
+from sapwood.curate.rows import STATS, Row
+from sapwood.data import read_rows
+from sapwood.data.columns import Keys, filled_cells
+from sapwood.errors import DataError
+
+ROLES = ("prompt_key", "response_key", "messages_key", "chosen_key", "rejected_key")
+
+
+def named_columns(names: FormatConfig) -> dict[str, str]:
+    return {role: column for role in ROLES if (column := getattr(names, role))}
+
+
+class Inputs:
+    def __init__(self, settings: TaskPipelineConfig, data: DataConfig, limit: int | None) -> None:
+        self._buffers = settings.input_buffers
+        self._limit = limit
+        self.counts = {buffer.path: 0 for buffer in self._buffers}
+        # Opening every input now means that a misspelt one is found before the first is paid for.
+        first = [_first_row(buffer) for buffer in self._buffers][0]  # noqa: RUF015
+        in_data = {"prompt_key": data.prompt_key, "response_key": data.response_key or data.answer_key}
+        own = {role: in_data.get(role) or name for role, name in named_columns(self._buffers[0].format).items()}
+        self.named = own | named_columns(settings.format)
+        """The columns that the pipeline's settings name, as the output has them."""
+        cells = {part: cell.field for part, cell in filled_cells(first, Keys()).items()}
+        conversation = self.named.get("messages_key") or data.messages_key
+        recognised = {
+            "prompt_key": conversation or cells.get("prompt") or cells.get("messages"),
+            "response_key": cells.get("response") or cells.get("answer"),
+        }
+        self._columns = {
+            role: name for keys in (recognised, in_data, self.named) for role, name in keys.items() if name
+        }
+        prompt_key, response_key = self._columns.get("prompt_key", "prompt"), self._columns.get("response_key")
+        self.input_keys = [prompt_key, response_key] if response_key else [prompt_key]
+        self.text_key = "text" if "text" in first else prompt_key
+
+    def __iter__(self) -> Iterator[Row]:
+        return islice(self._rows(), self._limit)
+
+    def _rows(self) -> Iterator[Row]:
+        share = self._limit and ceil(self._limit / len(self._buffers))
+        for buffer in self._buffers:
+            targets = {
+                own: self._columns.get(role, role.removesuffix("_key"))
+                for role, own in named_columns(buffer.format).items()
+            }
+            for origin, data in islice(read_rows(_source(buffer)), share):
+                stats = data.pop(STATS, None) or {}
+                if not isinstance(stats, dict):
+                    raise DataError(f"{origin}, {STATS}: expected an object of stats. Remove the column.")
+                row = Row(origin, data, {name: value for name, value in stats.items() if value is not None})
+                if targets:
+                    _rename(row, targets)
+                self.counts[buffer.path] += 1
+                yield row
+
+
+def _rename(row: Row, targets: dict[str, str]) -> None:
+    moved = {target: row.value(own) for own, target in targets.items()}
+    rest = {column: value for column, value in row.data.items() if column not in targets}
+    if clashes := moved.keys() & rest.keys():
+        raise DataError(
+            f"{row.origin}: the input's format would overwrite the column {min(clashes)!r}. "
+            "Choose another name in the pipeline's format."
+        )
+    row.data = moved | rest
+
+
+def _source(buffer: InputBuffer) -> SourceConfig:
+    return SourceConfig(path=buffer.path, split=buffer.split, subset=buffer.subset_name)
+
+
+def _first_row(buffer: InputBuffer) -> dict[str, object]:
+    for _, row in read_rows(_source(buffer)):
+        return row
+    raise DataError(f"{buffer.path} has no rows. Remove it from input_buffers.")

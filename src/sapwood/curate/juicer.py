@@ -1,0 +1,238 @@
+"""Data-Juicer's own operators, called directly. It is imported only when a recipe names one."""
+
+import inspect
+import re
+import sqlite3
+import sys
+import traceback
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import cache
+from importlib import import_module
+from itertools import takewhile
+from typing import Any
+
+from pydantic import ConfigDict, create_model
+
+from sapwood.config.base import Section
+from sapwood.curate.operators import Context, Operator
+from sapwood.curate.rows import STATS, Row, batches
+from sapwood.curate.stats import is_number
+from sapwood.errors import ConfigError, DataError, SapwoodError, import_extra
+from sapwood.records import Origin
+
+_INDEX = "__sapwood__index"
+_META = "__dj__meta__"
+_INSTALLS = re.compile(r"\b(pip3?|uv|mim|conda|setup\.py)\b.*\b(un)?install\b|\bspacy\b.*\bdownload\b")
+
+
+class MissingPackage(ConfigError, ImportError):
+    """An ImportError too, because Data-Juicer does without some packages."""
+
+
+@cache
+def juicer() -> Any:
+    """`data_juicer.ops`, which left to itself installs whatever it finds missing."""
+    loader = import_extra("data_juicer.utils.lazy_loader", "juicer").LazyLoader
+    loader._install_package = staticmethod(_refuse_install)
+    sys.addaudithook(_refuse_installer)
+    return import_module("data_juicer.ops")
+
+
+def _refuse_install(package: str, pip_args: Any = None) -> None:
+    raise MissingPackage(f"Data-Juicer needs the package {package}, and may not install it. Install it yourself.")
+
+
+def _refuse_installer(event: str, arguments: tuple[Any, ...]) -> None:
+    """Some operators start an installer themselves."""
+    if event in ("subprocess.Popen", "os.system") and _INSTALLS.search(command := str(arguments[:2])):
+        callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+        if any(caller.startswith("data_juicer.") for caller in callers):
+            raise MissingPackage(f"Data-Juicer may not install packages. It tried to run {command}.")
+
+
+def juicer_operator(name: str, parameters: dict[str, Any], context: Context) -> Operator:
+    ops = juicer()
+    kind = ops.OPERATORS.modules[name]
+    if name.startswith("ray_") or issubclass(kind, ops.Pipeline):
+        raise ConfigError(f"{name} runs only under Data-Juicer's Ray executor. Run it with dj-process beforehand.")
+    if issubclass(kind, ops.Deduplicator) and not name.startswith("document_"):
+        raise ConfigError(f"{name} compares images or videos, and tasks are text.")
+    if name == "document_deduplicator":
+        return ExactDeduplicator(name, parameters, context)
+    if issubclass(kind, ops.Filter):
+        return Filter(name, parameters, context)
+    if issubclass(kind, ops.Mapper | ops.Aggregator):
+        return Mapper(name, parameters, context)
+    return WholeDataset(name, parameters, context)
+
+
+def _schema(kind: Any) -> type[Section]:
+    """The operator's parameters as settings. Left alone, it ignores a misspelt one."""
+    fields: dict[str, Any] = dict.fromkeys(kind._BASE_PARAMS, (Any, None))
+    for ancestor in reversed(kind.__mro__):
+        for parameter in list(inspect.signature(ancestor.__init__).parameters.values())[1:]:
+            if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                typed = parameter.annotation is not parameter.empty and not isinstance(parameter.annotation, str)
+                required = parameter.default is parameter.empty and ancestor is kind
+                fields[parameter.name] = (parameter.annotation if typed else Any, ... if required else None)
+
+    class Parameters(Section):
+        model_config = ConfigDict(
+            arbitrary_types_allowed=True, allow_inf_nan=True, protected_namespaces=(), use_attribute_docstrings=False
+        )
+
+    return create_model(kind.__name__, __base__=Parameters, **fields)
+
+
+class JuicerOperator(Operator):
+    def __init__(self, name: str, parameters: dict[str, Any], context: Context) -> None:
+        super().__init__(name, context)
+        kind = juicer().OPERATORS.modules[name]
+        given = {key: value for key, value in parameters.items() if value is not None}
+        checked = self._checked(_schema(kind), given)
+        try:
+            self._op = kind(**{"text_key": context.text_key, **{key: getattr(checked, key) for key in given}})
+        except Exception as error:
+            raise ConfigError(f"{name}: {error}") from error
+        self._key: str = self._op.text_key
+        # An operator declares neither whether it reads text nor which stats it computes, but its code shows both.
+        own = takewhile(lambda ancestor: ancestor.__module__ != "data_juicer.ops.base_op", kind.__mro__)
+        source = "".join(map(inspect.getsource, own))
+        self._reads_text = "self.text_key" in source
+        known = import_module("data_juicer.utils.constant").StatsKeysConstant
+        self.stats = sorted({getattr(known, key, key) for key in re.findall(r"StatsKeys\.(\w+)", source)})
+
+    def _sample(self, row: Row) -> dict[str, Any]:
+        return row.sample | ({self._key: row.text(self._key)} if self._reads_text else {})
+
+    @contextmanager
+    def _blaming(self, rows: list[Row]) -> Iterator[None]:
+        try:
+            yield
+        except SapwoodError:
+            raise
+        except Exception as error:
+            place = f"{rows[0].origin}" + (f" or one of the next {len(rows) - 1}" if rows[1:] else "")
+            raise DataError(f"{place}: {self.name} failed with {type(error).__name__}: {error}") from error
+
+
+class Filter(JuicerOperator):
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for batch in batches(rows):
+            with self._blaming(batch):
+                verdicts = self._verdicts(batch)
+            computed = [stat for stat in self.stats if stat in batch[0].stats]
+            if len(computed) == 1 and is_number(batch[0].stats[computed[0]]):
+                self.bounded_stat = computed[0]
+            for row, keep in zip(batch, verdicts, strict=True):
+                if not keep and (self.own_bounds or not self.bounded_stat):
+                    values = (f"{stat} is {_brief(row.stats.get(stat))}" for stat in computed)
+                    row.dropped = ", ".join(values) or "it does not match"
+                yield row
+
+    def _verdicts(self, batch: list[Row]) -> list[Any]:
+        samples = [self._sample(row) for row in batch]
+        if self._op.is_batched_op():
+            columns = self._op.compute_stats_batched(_columns(samples))
+            for row, stats in zip(batch, columns[STATS], strict=True):
+                row.stats = stats
+            return list(self._op.process_batched(columns))
+        samples = [self._op.compute_stats_single({_META: {}} | sample) for sample in samples]
+        for row, sample in zip(batch, samples):
+            row.stats = sample[STATS]
+        return [self._op.process_single(sample) for sample in samples]
+
+
+class Mapper(JuicerOperator):
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for batch in batches(rows):
+            for row in batch if self._reads_text else ():
+                if not isinstance(row.data.get(self._key), str):
+                    row.value(self._key)
+                    raise DataError(
+                        f"{row.origin}: {self.name} rewrites a column of plain text, and {self._key!r} is not one. "
+                        "Give it another text_key, or use a Python function."
+                    )
+            with self._blaming(batch):
+                samples = self._mapped([row.sample | {_INDEX: index} for index, row in enumerate(batch)])
+            yield from _traced(batch, samples, "it was mapped to nothing")
+
+    def _mapped(self, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if self.name in juicer().TAGGING_OPS.modules:
+            samples = [{_META: {}} | sample for sample in samples]
+        if isinstance(self._op, juicer().Aggregator):
+            samples = [{"__dj__batch_meta__": {}} | sample for sample in samples]
+        if not self._op.is_batched_op():
+            return [self._op.process_single(sample) for sample in samples]
+        columns = self._op.process_batched(_columns(samples))
+        return [dict(zip(columns, values)) for values in zip(*columns.values(), strict=True)]
+
+
+class ExactDeduplicator(JuicerOperator):
+    """Keeps the first row of each of Data-Juicer's hashes, with the hashes seen so far on disk."""
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        compute_hash = self._op._compute_hash  # without the wrappers for nested keys, which take most of the time
+        with closing(sqlite3.connect("", check_same_thread=False)) as seen:
+            seen.execute("CREATE TABLE hashes (hash TEXT PRIMARY KEY) WITHOUT ROWID")
+            seen.execute("PRAGMA cache_size = -16000")
+            for row in rows:
+                key = compute_hash({self._key: row.text(self._key)})["__dj__hash"]
+                if not seen.execute("INSERT OR IGNORE INTO hashes VALUES (?)", (key,)).rowcount:
+                    row.dropped = "it repeats an earlier row"
+                yield row
+
+
+class WholeDataset(JuicerOperator):
+    """Selectors, groupers and the other deduplicators, which hold all the rows in memory."""
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        if batch := list(rows):
+            with self._blaming(batch):
+                samples = self._processed(batch)
+            yield from _traced(batch, samples, "it was not selected")
+
+    def _processed(self, batch: list[Row]) -> list[dict[str, Any]]:
+        ops, from_dict = juicer(), import_module("datasets").Dataset.from_dict
+        if isinstance(self._op, ops.Grouper):
+            return self._op._process(from_dict(_columns([row.sample for row in batch])))
+        # The rows themselves stay out of Arrow, which would give each the others' keys and types.
+        if isinstance(self._op, ops.Selector):
+            roots = {getattr(self._op, "field_key", "").partition(".")[0]} - {""}
+            keys = [{key: row.stats if key == STATS else row.value(key) for key in roots} for row in batch]
+            chosen = self._op._process(from_dict(_columns(keys) | {_INDEX: range(len(batch))}))
+            return [batch[index].sample | {_INDEX: index} for index in chosen[_INDEX]]
+        texts = [row.text(self._key) for row in batch]
+        hashes = [self._op._compute_hash({self._key: text, _INDEX: index}) for index, text in enumerate(texts)]
+        kept, _ = self._op._process(from_dict(_columns(hashes)))
+        return [
+            batch[index].sample | {_INDEX: index} | ({} if text == texts[index] else {self._key: text})
+            for index, text in zip(kept[_INDEX], kept[self._key])
+        ]
+
+
+def _traced(batch: list[Row], samples: list[dict[str, Any]], reason: str) -> Iterator[Row]:
+    """The rows that an operator made of `batch`, each with its origin, and then those that it left out."""
+    unused = dict(enumerate(batch))
+    for number, sample in enumerate(samples, 1):
+        index, stats = sample.pop(_INDEX, None), sample.pop(STATS, None)
+        if index is None:  # made of many rows, or of none
+            unused.clear()
+            origin, data = Origin(f"made from {batch[0].origin.source}", number), sample
+        else:
+            unused.pop(index, None)
+            origin, before = batch[index].origin, batch[index].data
+            data = {key: value for key, value in sample.items() if value is not None or key in before}
+        yield Row(origin, data, dict(stats) if isinstance(stats, dict) else {})
+    for row in unused.values():
+        row.dropped = reason
+        yield row
+
+
+def _columns(samples: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {key: [sample.get(key) for sample in samples] for key in {key: 0 for sample in samples for key in sample}}
+
+
+def _brief(value: Any) -> str:
+    return f"{value:g}" if is_number(value) else f"{value!r:.40}"

@@ -1,0 +1,182 @@
+"""What an operator is, and the two that call back into Python: the user's function and the policy's pass rate."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import PositiveInt
+
+from sapwood.config.base import Section
+from sapwood.config.load import validate
+from sapwood.config.schema import Config
+from sapwood.curate.rows import Row, batches
+from sapwood.curate.stats import is_number
+from sapwood.data import to_task
+from sapwood.errors import ConfigError, DataError
+from sapwood.records import Task
+
+PassRates = Callable[[Sequence[Task], int], Sequence[float | None]]
+"""Given tasks and the samples to draw for each, the share of correct ones, or None where that is unknown."""
+Parameters = TypeVar("Parameters", bound=Section)
+
+
+@dataclass
+class Context:
+    """What a recipe's operators know of the pipeline that they run in."""
+
+    config: Config
+    input_keys: list[str]
+    """The prompt's column and the reply's, which scoring models read by default."""
+    text_key: str
+    """The column that text operators read by default."""
+    experiences: bool = False
+    trial: bool = False
+    pass_rates: PassRates | None = None
+    columns: dict[str, str] = field(default_factory=dict)
+    """The keys that the pipeline's format names."""
+    folder: Path = field(default_factory=Path.cwd)
+    """The recipe's, to which its paths are relative."""
+    concurrency: int = 1
+    rows_read: int = 0
+    resources: ExitStack = field(default_factory=ExitStack)
+    warnings: list[str] = field(default_factory=list)
+
+    def counting(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            self.rows_read += 1
+            yield row
+
+    def warn(self, message: str) -> None:
+        """Say it now, before any paid call, and again in the report."""
+        self.warnings.append(message)
+        logging.getLogger("sapwood").warning(message)
+
+
+class Operator:
+    stats: Sequence[str] = ()
+    """The stats that it may compute."""
+    bounded_stat: str | None = None
+    """The stat whose bounds alone decide what it drops. It may be unknown until it has seen a row."""
+    calls_a_model = False
+    own_bounds = True
+    """False while iterative cleaning sets the bounds of `bounded_stat` in its place."""
+
+    def __init__(self, name: str, context: Context) -> None:
+        self.name = name
+        self.context = context
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Yield every row, with `dropped` set on those to remove. Calls share no state and may overlap."""
+        raise NotImplementedError
+
+    def _checked(self, schema: type[Parameters], parameters: dict[str, Any]) -> Parameters:
+        return validate(schema, parameters, self.context.folder, f"{self.name}: ")
+
+    def _refuse_experiences(self) -> None:
+        if self.context.experiences:
+            raise ConfigError(f"{self.name} works on tasks. Move it to the task pipeline's recipe.")
+
+
+class Bounds(Section):
+    min_score: float | None = None
+    max_score: float | None = None
+
+
+class ScoreFilter(Operator):
+    """Keeps a row whose score is within inclusive bounds, and one whose score is missing."""
+
+    def _bound(self, stat: str, bounds: Bounds) -> None:
+        self.stat = stat
+        self.stats = [stat]
+        self.low = -np.inf if bounds.min_score is None else bounds.min_score
+        self.high = np.inf if bounds.max_score is None else bounds.max_score
+        if self.low > self.high:
+            raise ConfigError(f"{self.name}: min_score {self.low:g} is above max_score {self.high:g}.")
+
+    def _has_score(self, row: Row) -> bool:
+        return is_number(row.stats.get(self.stat))
+
+    def _record(self, row: Row, score: float | None, failure: str) -> None:
+        row.stats[self.stat] = score if is_number(score) else None
+        row.failure = None if is_number(score) else failure
+
+    def _judge(self, row: Row) -> Row:
+        self.bounded_stat = self.stat
+        score = row.stats[self.stat]
+        if self.own_bounds and score is not None and not self.low <= score <= self.high:
+            row.dropped = f"{self.stat} is {score:g}"
+        return row
+
+
+class FunctionOperator(ScoreFilter):
+    """The user's function of a row. It returns whether to keep it, a new row, or a score."""
+
+    def __init__(self, function: Callable[..., Any], name: str, parameters: dict[str, Any], context: Context) -> None:
+        super().__init__(name, context)
+        if not callable(function) or inspect.iscoroutinefunction(function):
+            raise ConfigError(f"{name} must be a plain function of a row.")
+        signature = inspect.signature(function)
+        bound_keys = Bounds.model_fields.keys() - signature.parameters.keys()
+        self._bound(name, self._checked(Bounds, {key: parameters[key] for key in bound_keys & parameters.keys()}))
+        self._function = function
+        self._arguments = {key: value for key, value in parameters.items() if key not in bound_keys}
+        try:
+            signature.bind({}, **self._arguments)
+        except TypeError as error:
+            raise ConfigError(f"{name}{signature} cannot take a row and the recipe's parameters: {error}.") from error
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            failure = "it returned no finite number"
+            try:
+                result = self._function(row.sample, **self._arguments)
+            except Exception as error:
+                result, failure = None, f"{type(error).__name__}: {error}"
+                if not self.context.experiences:  # one odd reply should not end a long run
+                    raise DataError(f"{row.origin}: {self.name} raised {failure}") from error
+            if isinstance(result, bool | np.bool_):
+                row.dropped = None if result else "it returned False"
+            elif isinstance(result, dict):
+                row.replace(result)
+            elif result is None or isinstance(result, int | float | np.number):
+                self._record(row, None if result is None else float(result), failure)
+                self._judge(row)
+            else:
+                raise DataError(
+                    f"{row.origin}: {self.name} returned a {type(result).__name__}. "
+                    "Return True or False, a dict or a number."
+                )
+            yield row
+
+
+class PassRateParameters(Bounds):
+    samples: PositiveInt | None = None
+    """Replies to draw for each task. By default `rollout.group_size`."""
+
+
+class PassRateFilter(ScoreFilter):
+    """Measures difficulty as the share of the policy's own replies that the run's judges find correct."""
+
+    def __init__(self, name: str, parameters: dict[str, Any], context: Context) -> None:
+        super().__init__(name, context)
+        settings = self._checked(PassRateParameters, parameters)
+        self._bound("pass_rate", settings)
+        self._samples = settings.samples or context.config.rollout.group_size
+        self._refuse_experiences()
+        if context.pass_rates is None:
+            raise ConfigError(f"{name} needs the run's model and judges. Set both, and remove data_processor_url.")
+        self._measure = context.pass_rates
+        self._layout = context.config.data.model_copy(update=context.columns)
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for batch in batches(rows):
+            if unknown := [row for row in batch if not self._has_score(row)]:
+                tasks = [to_task(row.data, row.origin, self._layout, "prompt") for row in unknown]
+                for row, rate in zip(unknown, self._measure(tasks, self._samples), strict=True):
+                    self._record(row, rate, "no reply could be sampled and judged")
+            yield from map(self._judge, batch)

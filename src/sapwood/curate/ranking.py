@@ -1,0 +1,174 @@
+"""A row's priority: a weighted sum of its quality, difficulty, diversity and usage."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from sapwood.config.curate import DEFAULT_WEIGHTS, Factor, TaskPipelineConfig
+from sapwood.curate.cleaning import least_rows
+from sapwood.curate.operators import Context, Operator
+from sapwood.curate.report import Spread
+from sapwood.curate.rows import Row, Spool, as_text, batches
+from sapwood.curate.stats import StatColumns, spread
+from sapwood.data.columns import Keys, filled_cells
+from sapwood.errors import ConfigError, DataError, suggestion
+from sapwood.store import RunStore
+
+RISING, FALLING = True, False
+FACTOR_STATS: dict[Factor, dict[str, bool]] = {
+    "quality": {
+        **dict.fromkeys(("llm_quality_score", "alnum_ratio", "stopwords_ratio"), RISING),
+        **dict.fromkeys(("char_rep_ratio", "word_rep_ratio", "special_char_ratio", "flagged_words_ratio"), FALLING),
+    },
+    "difficulty": {"llm_difficulty_score": RISING, "perplexity": RISING, "lang_score": FALLING, "pass_rate": FALLING},
+    "diversity": {"diversity": RISING},
+    "usage_frequency": {"consumed_cnt": RISING},
+}
+WINDOW_BYTES = 8
+BUCKET_BITS = 22
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Ranking(Operator):
+    """Yields the rows by falling priority. Those of equal priority keep their order."""
+
+    def __init__(self, settings: TaskPipelineConfig, stat_weights: Mapping[str, float], context: Context) -> None:
+        super().__init__("ranking", context)
+        self._settings = settings
+        self._weights = DEFAULT_WEIGHTS if settings.priority_weights is None else settings.priority_weights
+        self._stat_weights = stat_weights
+        self._key = context.input_keys[0]
+        self._uses = earlier_uses(settings.usage_from, self._key)
+        self.kept = 0
+        self.spreads: dict[str, Spread] = {}
+        ranked = [stat for stats in FACTOR_STATS.values() for stat in stats]
+        for stat in stat_weights.keys() - ranked:
+            raise ConfigError(f"stat_weights: {stat!r} is in no ranking factor. {suggestion(stat, ranked)}")
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        with Spool() as spool:
+            stats = self._measure(rows, spool)
+            if not spool:
+                return
+            priority = priorities(stats, self._weights, self._stat_weights)
+            if "priority" in stats:
+                priority = np.where(np.isnan(stats["priority"]), priority, stats["priority"])
+            diversity = stats["diversity"] if self._weights.get("diversity") else None
+            self.spreads = {"priority": spread(priority)}
+            lowest = self._settings.min_priority_score
+            enough = len(spool) if lowest is None else int((priority >= lowest).sum())
+            self.kept = min(max(enough, least_rows(self._settings, self.context.rows_read)), len(spool))
+            for place, index in enumerate(np.argsort(-priority, kind="stable")):
+                row = spool[index]
+                row.data["priority"] = float(priority[index])
+                if diversity is not None:
+                    row.stats["diversity"] = float(diversity[index])
+                if place >= self.kept:
+                    row.dropped = f"priority is {priority[index]:g}"
+                yield row
+
+    def _measure(self, rows: Iterable[Row], spool: Spool) -> StatColumns:
+        stats, rarity = StatColumns(), Rarity() if self._weights.get("diversity") else None
+        for batch in batches(rows):
+            for row in batch:
+                uses = _number(row, "consumed_cnt")
+                if self._uses:
+                    uses = (uses or 0) + self._uses[prompt_text(row.data, self._key)]
+                if uses is not None:
+                    row.stats["consumed_cnt"] = uses
+                stats.add(row.stats | {"priority": _number(row, "priority")})
+                spool.append(row)
+            if rarity:
+                rarity.count(self._prompts(batch))
+        if rarity and spool:
+            stats["diversity"] = np.concatenate([rarity.of(self._prompts(batch)) for batch in batches(spool)]).round(6)
+        for factor in self._settings.priority_weights or ():
+            if spool and self._weights[factor] and not any(stat in stats for stat in FACTOR_STATS[factor]):
+                names = ", ".join(FACTOR_STATS[factor])
+                self.context.warn(f"priority_weights: {factor} has no effect, as no row has any of {names}.")
+        return stats
+
+    def _prompts(self, batch: list[Row]) -> list[str]:
+        return [prompt_text(row.data, self._key) for row in batch]
+
+
+def _number(row: Row, column: str) -> float | None:
+    """A spreadsheet gives its numbers as text."""
+    value = row.data.get(column, row.stats.get(column))
+    if value is None or value == "":
+        return None
+    with suppress(TypeError, ValueError):
+        if not math.isinf(number := float(value)):
+            return None if math.isnan(number) else number
+    raise DataError(f"{row.origin}, {column}: ranking reads this as a number, not {value!r:.40}. Rename the column.")
+
+
+def priorities(stats: StatColumns, weights: Mapping[Factor, float], stat_weights: Mapping[str, float]) -> np.ndarray:
+    total = np.zeros(stats.rows)
+    for factor, weight in weights.items():
+        if present := [stat for stat in FACTOR_STATS[factor] if stat in stats]:
+            parts = [_part(stat, stats[stat], FACTOR_STATS[factor][stat]) for stat in present]
+            total += weight * np.average(parts, axis=0, weights=[stat_weights.get(stat, 1) for stat in present])
+    return total.round(12)
+
+
+def _part(stat: str, values: np.ndarray, rising: bool) -> np.ndarray:
+    # A row with no score counts as an average one, and not as the easiest or the worst.
+    values = np.where(np.isnan(values), 0 if stat == "consumed_cnt" else np.nanmean(values), values)
+    if stat == "perplexity":
+        values = (values - values.min()) / (np.ptp(values) or 1)
+    return values if rising else 1 - values
+
+
+class Rarity:
+    """Diversity, as how rare a text's runs of 8 bytes are: 1 if no other text has them, and 0 if all do.
+
+    Runs of bytes need no word boundaries, and a table of fixed size counts them.
+    """
+
+    def __init__(self) -> None:
+        self._counts = np.zeros(1 << BUCKET_BITS, np.uint32)
+        self._texts = 0
+
+    def count(self, texts: Sequence[str]) -> None:
+        np.add.at(self._counts, _windows(texts)[0], np.uint32(1))
+        self._texts += len(texts)
+
+    def of(self, texts: Sequence[str]) -> np.ndarray:
+        buckets, lengths = _windows(texts)
+        commonness = np.minimum(np.log(self._counts[buckets]) / np.log(max(self._texts, 2)), 1)
+        return 1 - np.add.reduceat(commonness, np.cumsum(lengths) - lengths) / lengths
+
+
+def _windows(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    """The bucket of every run, text after text, and how many runs each text has."""
+    encoded = [text.lower().encode().ljust(WINDOW_BYTES) for text in texts]
+    joined, sizes = b"".join(encoded), np.array([len(text) for text in encoded])
+    runs = np.ndarray(len(joined) - WINDOW_BYTES + 1, "<u8", joined, strides=1)
+    straddling = np.cumsum(sizes)[:-1, None] - np.arange(1, WINDOW_BYTES)
+    hashed = np.delete(runs * _GOLDEN_RATIO, straddling.ravel())
+    return (hashed >> np.uint64(64 - BUCKET_BITS)).view(np.int64), sizes - WINDOW_BYTES + 1
+
+
+def prompt_text(row: dict[str, object], key: str) -> str:
+    if key in row:
+        return as_text(row[key])
+    cells = filled_cells(row, Keys(prompt=key)) if "." in key else filled_cells(row, Keys())
+    cell = cells.get("prompt") or cells.get("messages")
+    return as_text(cell.value if cell else row)
+
+
+def earlier_uses(runs: Sequence[Path], key: str) -> Counter[str]:
+    """How many steps of these runs trained on each prompt."""
+    uses: Counter[str] = Counter()
+    for run in runs:
+        if not (run / "run.db").is_file():
+            raise ConfigError(f"data_processor.task_pipeline.usage_from: {run} has no run.db. Name a run's output.")
+        with RunStore(run / "run.db", read_only=True) as store:
+            for group, steps in store.history():
+                uses[prompt_text(group.task.row, key)] += len(steps)
+    return uses

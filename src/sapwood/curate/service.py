@@ -1,0 +1,116 @@
+"""The pipelines as an HTTP service, for an environment of their own. It never imports torch by itself."""
+
+import threading
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import Depends, FastAPI, Query, Request
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import Response
+from pydantic import PositiveInt
+from pydantic_core import to_json
+
+from sapwood import serving
+from sapwood.config.load import load_config
+from sapwood.config.schema import Config
+from sapwood.curate.client import PREFIX
+from sapwood.curate.shaping import Experiences, Shaper
+from sapwood.curate.tasks import run_task_pipeline
+from sapwood.errors import ConfigError, InputError, SapwoodError
+
+ConfigPath = Annotated[str, Query(alias="configPath")]
+
+
+class Refusal(InputError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def serve(root: Path, host: str = "127.0.0.1", port: int = 5005, token: str | None = None) -> None:
+    """Run the pipelines of the configs under `root`, until interrupted."""
+    serving.serve(create_app(root), host, port, token)
+
+
+class Processor:
+    def __init__(self, root: Path) -> None:
+        self._root = root.resolve()
+        if not self._root.is_dir():
+            raise ConfigError(f"{root} is not a folder. Name the one that holds the configs.")
+        self._shapers: dict[str, Shaper] = {}
+        self._lock = threading.Lock()
+
+    def root(self) -> Response:
+        return _reply(str(self._root))
+
+    def task_pipeline(self, path: ConfigPath, limit: PositiveInt | None = None) -> Response:
+        report = run_task_pipeline(self._config(path, "task_pipeline"), limit=limit)
+        return _reply(f"Kept {report.rows_out:,} of {report.rows_in:,} rows.", report=report)
+
+    def experience_pipeline(self, path: ConfigPath, name: str = "", check_only: bool = False) -> Response:
+        shaper = Shaper(self._config(path, "experience_pipeline"))
+        with self._lock:
+            if check_only or (name and name in self._shapers):
+                shaper.close()
+            else:
+                shaper.start()
+                self._stop([name])
+                self._shapers[name] = shaper
+        return _reply("The experience pipeline is ready.", warnings=shaper.warnings)
+
+    def experiences(self, group: Experiences, name: str = "") -> Response:
+        if not (shaper := self._shapers.get(name)):
+            raise Refusal(410, "No such experience pipeline is running. Start it with experience_pipeline.")
+        return _reply("Done.", verdicts=shaper.judge(group))
+
+    def stop_all(self, name: str | None = None) -> Response:
+        """A run names its own pipeline, and so leaves those of other runs alone."""
+        with self._lock:
+            self._stop(list(self._shapers) if name is None else [name])
+        return _reply("Stopped.")
+
+    def _stop(self, names: list[str]) -> None:
+        for name in self._shapers.keys() & names:
+            self._shapers.pop(name).close()
+
+    def _config(self, given: str, pipeline: str) -> Config:
+        path = None if "\0" in given else (self._root / given).resolve()
+        if not (path and path.is_relative_to(self._root)):
+            raise Refusal(403, f"configPath must be under {self._root}.")
+        config = load_config(path)
+        settings = getattr(config.data_processor, pipeline, None)
+        if not (settings and settings.active):
+            raise ConfigError(f"{path}: data_processor.{pipeline} needs dj_config_path or dj_process_desc.")
+        return config
+
+
+def create_app(root: Path) -> FastAPI:
+    processor = Processor(root)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(_refuse_browsers)])
+    for route in (processor.root, processor.task_pipeline, processor.experience_pipeline, processor.stop_all):
+        app.get(f"{PREFIX}/{route.__name__}")(route)
+    app.post(f"{PREFIX}/experiences")(processor.experiences)
+    for kind in (SapwoodError, RequestValidationError, Exception):
+        app.add_exception_handler(kind, _failure)
+    return app
+
+
+async def _refuse_browsers(request: Request) -> None:
+    """A GET starts work here, and any page can make a browser send one. No route is meant for a browser."""
+    headers = request.headers
+    if {"origin", "referer", "sec-fetch-site"} & set(headers) or headers.get("user-agent", "").startswith("Mozilla/"):
+        raise Refusal(403, "This service does not answer browsers. Use sapwood, or a client such as curl.")
+
+
+async def _failure(request: Request, error: Exception) -> Response:
+    if isinstance(error, RequestValidationError):
+        error = InputError(*(f"{detail['loc'][-1]}: {detail['msg']}." for detail in error.errors()))
+    if not isinstance(error, SapwoodError):
+        return _reply(f"{type(error).__name__}: {error}", return_code=1, status=500)
+    status = getattr(error, "status", 400 if isinstance(error, InputError) else 500)
+    return _reply(str(error), return_code=error.exit_status, status=status)
+
+
+def _reply(message: str, return_code: int = 0, status: int = 200, **more: Any) -> Response:
+    body = to_json({"return_code": return_code, "message": message, **more}, inf_nan_mode="null")
+    return Response(body, status, media_type="application/json")

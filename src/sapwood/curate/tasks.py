@@ -1,0 +1,140 @@
+"""The task pipeline: read, clean, rank and write."""
+
+import hashlib
+import time
+from collections.abc import Iterable
+from itertools import chain, islice
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import from_json
+
+from sapwood.config.curate import TaskPipelineConfig
+from sapwood.config.data import SourceConfig
+from sapwood.config.schema import Config
+from sapwood.curate.cleaning import IterativeCleaning, least_rows, with_cleaning
+from sapwood.curate.client import ProcessorClient
+from sapwood.curate.files import replacing
+from sapwood.curate.inputs import Inputs
+from sapwood.curate.operators import Context, PassRates
+from sapwood.curate.ranking import Ranking
+from sapwood.curate.recipe import Ledger, Recipe, build
+from sapwood.curate.report import REPORT_FILE, CurationReport
+from sapwood.curate.rows import Row, as_json
+from sapwood.curate.sentence import as_yaml, recipe_for, save_recipe
+from sapwood.errors import ConfigError, DataError
+
+TASKS_FILE = "tasks.jsonl"
+RECIPE_FILE = "task_recipe.yaml"
+
+
+def curate(
+    config: Config, pass_rates: PassRates | None = None, limit: int | None = None, reuse: bool = False
+) -> CurationReport | None:
+    """Run the task pipeline, if one is active.
+
+    With `limit` it is a trial on that many rows, which writes nothing and returns the rows in the report. With `reuse`
+    an output that this run wrote earlier is kept, so that a resumed run sees the same tasks in the same order.
+    """
+    processor = config.data_processor
+    if not (processor and processor.task_pipeline and processor.task_pipeline.active):
+        return None
+    if reuse and limit is None and (earlier := _earlier_report(config.output)):
+        return earlier
+    if processor.data_processor_url:
+        return ProcessorClient(config).run_tasks(limit)
+    return run_task_pipeline(config, pass_rates, limit)
+
+
+def curated_source(report: CurationReport) -> SourceConfig:
+    """The report's tasks as a source of data, under the pipeline's column names."""
+    where = {"rows": report.rows} if report.output is None else {"path": str(report.output)}
+    return SourceConfig.model_validate(where | report.columns)
+
+
+def _earlier_report(folder: Path) -> CurationReport | None:
+    try:
+        report = CurationReport.model_validate_json((folder / REPORT_FILE).read_bytes())
+        with Path(report.output or "").open("rb") as tasks:
+            return report if hashlib.file_digest(tasks, "sha256").hexdigest() == report.sha256 else None
+    except (OSError, ValidationError):
+        return None
+
+
+def run_task_pipeline(config: Config, pass_rates: PassRates | None = None, limit: int | None = None) -> CurationReport:
+    """The pipeline in this process."""
+    started = time.perf_counter()
+    settings = config.data_processor and config.data_processor.task_pipeline
+    assert settings
+    inputs = Inputs(settings, config.data, limit)
+    context = Context(config, inputs.input_keys, inputs.text_key, trial=limit is not None, pass_rates=pass_rates)
+    context.columns = inputs.named
+    with context.resources:
+        recipe, recipe_file = recipe_for(settings, context, config.output / RECIPE_FILE)
+        output = _output_path(config, settings, recipe)
+        operators = with_cleaning(build(recipe, context, recipe_file), settings, context)
+        if not (recipe_file or context.trial):
+            save_recipe(recipe, config.output / RECIPE_FILE)
+        ledger = Ledger()
+        ranking = Ranking(settings, recipe.stat_weights, context)
+        rows = ledger.finish(ledger.through([*operators, ranking], context.counting(inputs)))
+        first = list(islice(rows, 1))  # Ranking reads every row before it yields one.
+        report = CurationReport(
+            inputs=inputs.counts,
+            columns=inputs.named,
+            rows_in=context.rows_read,
+            rows_out=ranking.kept,
+            recipe=None if settings.dj_config_path else as_yaml(recipe),
+            rounds=next((each.rounds for each in operators if isinstance(each, IterativeCleaning)), []),
+            operators=ledger.operators,
+        )
+        _check_size(report, settings, context)
+        if context.trial:
+            report.rows = [from_json(as_json(row.sample, row.origin)) for row in chain(first, rows)]
+        else:
+            report.output, report.sha256 = output, _write(chain(first, rows), output)
+    report.stats = ledger.stats.spreads() | ranking.spreads
+    report.warnings = context.warnings
+    report.seconds = time.perf_counter() - started
+    if not context.trial:
+        with replacing(config.output / REPORT_FILE) as file:
+            file.write(report.model_dump_json(indent=1).encode())
+    return report
+
+
+def _output_path(config: Config, settings: TaskPipelineConfig, recipe: Recipe) -> Path:
+    path = (settings.output_buffer.path or recipe.export_path or config.output / TASKS_FILE).expanduser().resolve()
+    path = path / TASKS_FILE if path.is_dir() or not path.suffix else path
+    key = "data_processor.task_pipeline.output_buffer.path"
+    if path.suffix != ".jsonl":
+        raise ConfigError(f"{key}: the tasks are written as JSON lines, so end {path.name} in .jsonl.")
+    for buffer in settings.input_buffers:
+        if path.is_relative_to(Path(buffer.path).resolve()):
+            raise ConfigError(f"{key}: {path} would overwrite or join the input {buffer.path}. Choose another place.")
+    return path
+
+
+def _check_size(report: CurationReport, settings: TaskPipelineConfig, context: Context) -> None:
+    least = max(least_rows(settings, report.rows_in), 1)
+    if report.rows_out >= least:
+        return
+    floor = f", and min_size_ratio asks for {least:,}" if settings.min_size_ratio else ""
+    causes = "".join(
+        f" {operator.name} dropped {operator.dropped:,} (such as {example.origin}: {example.reason})."
+        for operator in report.operators
+        for example in operator.examples[:1]
+    )
+    problem = f"The task pipeline leaves {report.rows_out:,} of {report.rows_in:,} rows{floor}.{causes}"
+    if not context.trial:
+        raise DataError(f"{problem} Nothing was written.")
+    context.warn(problem)
+
+
+def _write(rows: Iterable[Row], path: Path) -> str:
+    digest = hashlib.sha256()
+    with replacing(path) as file:
+        for row in rows:
+            line = as_json(row.sample, row.origin) + b"\n"
+            digest.update(line)
+            file.write(line)
+    return digest.hexdigest()

@@ -1,0 +1,107 @@
+"""Real Data-Juicer, in the processor service of an environment without torch."""
+
+import subprocess
+
+import pytest
+
+from sapwood.curate import curate
+from sapwood.errors import ConfigError
+
+STATS = "__dj__stats__"
+IN_ORDER = {"priority_weights": {}}
+
+
+def questions(*texts):
+    return [{"question": text, "answer": str(number), "n": number} for number, text in enumerate(texts)]
+
+
+def test_filters_a_mapper_and_the_deduplicator(remote):
+    rows = questions("one two three", "short", "averyveryverylongword", " One\u00a0two three ", "four five\u2003six")
+    process = [
+        {"text_length_filter": {"min_len": 6, "max_len": 1e3}},
+        {"words_num_filter": {"min_num": 2}},
+        "whitespace_normalization_mapper",
+        {"document_deduplicator": {"lowercase": True}},
+    ]
+    report = curate(remote.tasks(rows, process, **IN_ORDER))
+    assert remote.output(report, "question") == ["one two three", "four five six"]
+    assert remote.output(report, STATS)[0] == {"text_len": 13, "num_words": 3}
+    assert [each.dropped for each in report.operators] == [1, 1, 0, 1, 0]
+    assert report.operators[0].examples[0].reason == "text_len is 5"
+    assert (report.stats["text_len"].count, report.stats["text_len"].min) == (5, 5)
+
+
+def test_the_exact_deduplicator_equals_data_juicers_own_pass(juicer_python):
+    code = """
+import random
+from sapwood.config.schema import Config
+from sapwood.curate.juicer import ExactDeduplicator, WholeDataset
+from sapwood.curate.operators import Context
+from sapwood.curate.rows import Row
+from sapwood.records import Origin
+
+random.seed(0)
+texts = ["".join(random.choices("aAb 1.", k=4)) for _ in range(300)]
+for parameters in ({}, {"lowercase": True, "ignore_non_character": True}):
+    kept = []
+    for kind in (ExactDeduplicator, WholeDataset):
+        operator = kind("document_deduplicator", parameters, Context(Config(), ["text"], "text"))
+        rows = [Row(Origin("", number), {"text": text}) for number, text in enumerate(texts)]
+        kept.append([row.origin.row for row in operator.run(rows) if not row.dropped])
+    assert kept[0] == kept[1] and 0 < len(kept[0]) < 300, kept
+"""
+    subprocess.run([juicer_python, "-c", code], check=True)
+
+
+def test_quality_stats_rank_rows_and_cleaning_fits_their_bounds(remote):
+    rows = questions(*("a" * letters + "!" * (20 - letters) for letters in range(1, 21)))
+    config = remote.tasks(rows, ["alphanumeric_filter"], min_size_ratio=0.5, priority_weights={"quality": 1})
+    assert remote.output(curate(config), "priority") == pytest.approx([n / 20 for n in range(15, 5, -1)])
+
+
+def test_other_kinds_of_operator_leave_the_other_columns_as_they_are(remote):
+    rows = questions("a", "bbbb", "cc", "ddd")
+    rows[1]["tools"], rows[3]["tools"] = [{"city": "x"}], [{"sum": 1}]
+    process = [
+        {"text_length_filter": {"min_len": 1}},
+        {"specified_numeric_field_filter": {"field_key": "n", "min_value": 1}},
+        {"replace_content_mapper": {"pattern": "b", "repl": "B"}},
+        {"topk_specified_field_selector": {"field_key": f"{STATS}.text_len", "topk": 2}},
+    ]
+    report = curate(remote.tasks(rows, process, **IN_ORDER))
+    assert remote.output(report, "question") == ["BBBB", "ddd"]
+    assert remote.output(report, "tools") == [[{"city": "x"}], [{"sum": 1}]]
+    assert [each.dropped for each in report.operators] == [0, 1, 0, 1, 0]
+
+
+def test_filters_read_a_conversation_as_its_text_and_mappers_refuse_it(remote):
+    rows = [{"prompt": [{"role": "user", "content": text}]} for text in ("long enough", "no")]
+    assert remote.output(curate(remote.tasks(rows, ["text_length_filter"])), "prompt") == [rows[0]["prompt"]]
+    with pytest.raises(ConfigError, match="row 1: clean_links_mapper rewrites a column of plain text"):
+        curate(remote.tasks(rows, ["clean_links_mapper"]))
+
+
+@pytest.mark.parametrize(
+    ("step", "message"),
+    [
+        ("text_lenght_filter", "unknown operator 'text_lenght_filter'. Did you mean 'text_length_filter'"),
+        ({"text_length_filter": {"min_length": 3}}, "unknown key 'min_length'. Did you mean 'min_len'"),
+        ({"text_length_filter": {"min_len": "few"}}, "min_len: Input should be a valid integer"),
+        ({"text_length_filter": {"text_key": "body"}}, "row 1: the recipe reads 'body'"),
+        ("ray_document_deduplicator", "only under Data-Juicer's Ray executor"),
+        ("text_action_filter", "needs the package spacy, and may not install it"),
+    ],
+)
+def test_mistakes_are_named(remote, step, message):
+    with pytest.raises(ConfigError, match=message):
+        curate(remote.tasks(questions("a"), [step]))
+
+
+def test_an_operator_cannot_start_an_installer(remote):
+    installer = remote.write("pip", f"#!/bin/sh\ntouch {remote.folder}/ran\n")
+    installer.chmod(0o755)
+    inside_juicer = f"__import__('subprocess').run(['{installer}', 'install', 'x'])"
+    remote.write("ops.py", f"def install(row):\n    exec({inside_juicer!r}, {{'__name__': 'data_juicer.ops.x'}})\n")
+    with pytest.raises(ConfigError, match="may not install packages"):
+        curate(remote.tasks(questions("long enough"), ["text_length_filter", "ops.py:install"]))
+    assert not (remote.folder / "ran").exists()
