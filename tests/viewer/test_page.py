@@ -1,0 +1,169 @@
+"""The page in Chromium, on runs made by hand to hold the rarer things."""
+
+import json
+
+import httpx
+import pytest
+from playwright.sync_api import expect
+
+import stored
+import tiny
+from sapwood.curate.report import CleaningRound, CurationReport, Example, OperatorReport, Spread
+from sapwood.records import Origin
+from sapwood.store import RunStore
+
+MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;'
+expect.set_options(timeout=20_000)
+
+
+def add_steps(folder, *rows):
+    folder.mkdir(exist_ok=True)
+    with (folder / "metrics.jsonl").open("a") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def click(page, name):
+    page.get_by_role("link", name=name).first.click()
+
+
+@pytest.fixture
+def run(tmp_path):
+    add_steps(tmp_path, {"step": 1, "reward": 0.5})
+    tiny.tokenizer().save_pretrained(tmp_path / "tokenizer")
+    return tmp_path
+
+
+def test_a_search_is_drawn_as_a_tree(page, view, run):
+    with RunStore(run / "run.db") as store:
+        store.record_batch(1, [stored.search(0)])
+    page.goto(view(run))
+    click(page, "Fix the bug.")
+    click(page, "Tree")
+    expect(page.locator(".tree > .branch > .node > .meta > b")).to_have_text(["prompt", "policy", "tool"])
+    expect(page.locator(".node.policy").first).to_contain_text("calls bash")
+    branches = page.locator(".fork > .branch")
+    expect(branches.locator(".text")).to_have_text(["Fixed a.py.", "Fixed b.py.", "rm -r"])
+    expect(branches.first).to_contain_text("advantage +0.75")
+    expect(page.locator(".node.masked .text")).to_have_text("rm -r")
+    assert len({branch.bounding_box()["y"] for branch in branches.all()}) == 1
+    likely, unlikely = (branches.first.locator(".token", has_text=letter).first for letter in ("p", "i"))
+    expect(unlikely).to_have_attribute("title", "logprob -2.25 (10.5%)")
+    tint = "token => getComputedStyle(token).backgroundColor"
+    assert likely.evaluate(tint).endswith("/ 0)") and not unlikely.evaluate(tint).endswith("/ 0)")
+
+
+def test_markup_stays_text_in_every_view(page, view, run):
+    group = stored.search(0, output=MARKUP, state="dropped", reason=MARKUP)
+    group.task.prompt = group.task.answer = MARKUP
+    group.task.origin, group.task.row = Origin("<b>&#?", 1), {MARKUP: MARKUP}
+    reply = stored.item(group, MARKUP, 2.0, left_out=MARKUP, extra={"failures": [MARKUP]})
+    reply.judger.reward[MARKUP], reply.judger.errors[MARKUP] = None, MARKUP
+    with RunStore(run / "run.db") as store:
+        store.save([group])
+    add_steps(run, {"step": 2, f"reward/{MARKUP}": 1, f"{MARKUP}_seconds": 1, "step_seconds": 2})
+    (run / "config.yaml").write_text(json.dumps({"model": MARKUP}))
+    operator = OperatorReport(name=MARKUP, examples=[Example(origin=MARKUP, reason=MARKUP, text=MARKUP)])
+    (run / "curation.json").write_text(CurationReport(operators=[operator], recipe=MARKUP).model_dump_json())
+    add_steps(run / "other", {"step": 1})
+    page.goto(view(run, run / "other"))
+    for link, place in (
+        ("Overview", ".pairs .reply"),
+        ("Metrics", "h3"),
+        ("Time", "td"),
+        ("Curation", "pre"),
+        ("Compare", "td"),
+        ("Rollouts", ".list .prompt"),
+        ("group 0", ".answer .given"),
+        ("Tree", ".node.tool"),
+        ("<b>&#?, row 1", ".list .prompt"),
+    ):
+        click(page, link)
+        expect(page.locator(place, has_text=MARKUP).first).to_be_visible()
+        assert page.locator("main img, main script").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_filters_paging_and_the_reason_for_leaving_out(page, view, run):
+    groups = [stored.group(id, [(f"reply{id} here", id / 10), ("other", 0.0)], step=id) for id in range(30)]
+    groups[4].items[1].left_out = "the judge failed"
+    with RunStore(run / "run.db") as store:
+        store.save(groups)
+    page.goto(view(run) + "/#rollouts")
+    expect(page.locator(".group")).to_have_count(20)
+    page.get_by_role("button", name="Show older").click()
+    expect(page.locator(".group")).to_have_count(30)
+    page.get_by_label("text").fill("REPLY1")
+    page.get_by_label("step to").fill("11")
+    page.get_by_label("score from").fill("0.5")
+    page.keyboard.press("Enter")
+    expect(page.locator(".excerpt")).to_have_text(["reply11 here", "reply10 here"])
+    expect(page.locator("mark")).to_have_text(["reply1"] * 2)
+    click(page, "Clear")
+    expect(page.locator(".group")).to_have_count(20)
+    page.get_by_label("state").select_option("left out")
+    click(page, "left out: the judge failed")
+    expect(page.locator(".answer .reason")).to_have_text("Left out: the judge failed")
+    page.go_back()
+    expect(page.get_by_label("state")).to_have_value("left_out")
+    page.get_by_label("split").select_option("evaluation")
+    expect(page.get_by_text("No rollout matches.")).to_be_visible()
+
+
+def test_a_live_run_is_followed_but_a_reader_is_not_disturbed(page, view, tmp_path):
+    (tmp_path / "config.yaml").write_text("train: {steps: 9}")
+    page.goto(view(tmp_path))
+    expect(page.get_by_text("No step has finished yet.")).to_be_visible()
+    with RunStore(tmp_path / "run.db") as store:
+        store.record_batch(1, [stored.group(0)])
+        add_steps(tmp_path, {"step": 1, "reward": 0.5})
+        expect(page.locator(".figures .card").first).to_have_text("Step1of 9")
+        click(page, "See all")
+        expect(page.locator(".list .group")).to_have_count(1)
+        store.save([stored.group(1)])
+        news = page.get_by_role("button", name="Show what is new")
+        expect(news).to_be_visible()
+        expect(page.locator(".group")).to_have_count(1)
+        news.click()
+        expect(page.locator(".group")).to_have_count(2)
+
+
+def test_control_runs_are_drawn_and_compared(page, view, tmp_path):
+    for name, scale in (("lstm", 10), ("gru", 20)):
+        rows = [{"step": n, "env_steps": 256 * n, "episode_return": scale * n, "step_seconds": 1} for n in (1, 2, 3)]
+        add_steps(tmp_path / name, *rows)
+        (tmp_path / name / "config.yaml").write_text(f"output: {name}\ncontrol: {{env: CartPole-v1, policy: {name}}}")
+    page.goto(view(tmp_path / "lstm", tmp_path / "gru"))
+    expect(page.locator("header nav a")).to_have_text(["Overview", "Metrics", "Time", "Compare"])
+    page.locator(".u-over").first.hover()
+    expect(page.locator("figcaption").first).to_have_text("Episode returnenvironment step 51220")
+    page.get_by_label("run").select_option("gru")
+    expect(page.locator(".heading").first).to_contain_text("CartPole-v1 · gru")
+    click(page, "Compare")
+    expect(page.locator(".legend").first).to_have_text("lstm 30gru 60")
+    expect(page.locator("td")).to_have_text(["control.policy", "lstm", "gru"])
+
+
+def test_the_curation_report(page, view, tmp_path):
+    spread = Spread(count=8, missing=0, mean=4, std=1, min=0, p10=1, median=4, p90=8, max=9, histogram=[1, 5, 2])
+    report = CurationReport(
+        rows_in=8,
+        rows_out=6,
+        operators=[OperatorReport(name="text_length_filter", rows_in=8, dropped=2)],
+        rounds=[CleaningRound(bounds={"text_len": (1, None)}, kept=6, chosen=True)],
+        stats={"text_len": spread},
+    )
+    (tmp_path / "curation.json").write_text(report.model_dump_json())
+    page.goto(view(tmp_path) + "/#curation")
+    expect(page.locator("tbody tr")).to_have_text(["text_length_filter80225%", "0 chosen1 ≤ text_len6"])
+    expect(page.locator(".histogram span").nth(1)).to_have_attribute("title", "3 to 6: 5")
+
+
+def test_only_this_machine_or_a_token_gets_in(page, view, tmp_path):
+    add_steps(tmp_path, {"step": 1, "reward": 0.5})
+    plain, guarded = view(tmp_path), view(tmp_path, token="letmein")
+    with httpx.Client(trust_env=False) as client:
+        assert client.get(f"{plain}/api/runs").status_code == 200
+        assert client.get(f"{plain}/api/runs", headers={"Host": "example.invalid"}).status_code == 403
+        assert client.get(f"{guarded}/api/runs").status_code == 401
+    page.goto(f"{guarded}/?token=letmein")
+    expect(page.locator("figcaption").first).to_have_text("Reward0.5")
