@@ -5,7 +5,7 @@ import json
 import pytest
 
 from sapwood.errors import DataError
-from sapwood.judges.code_tests import code
+from sapwood.judges import UNPARSED, code
 from sapwood.sandbox import SandboxError
 
 pytestmark = pytest.mark.anyio
@@ -65,6 +65,11 @@ async def test_right_replies_pass(reply):
 @pytest.mark.parametrize("reply", WRONG.values(), ids=WRONG)
 async def test_wrong_replies_fail(reply):
     assert await code(reply, CHECK, PROMPT, "area", timeout=2) == 0
+
+
+async def test_a_reply_without_code_is_told_from_a_wrong_one():
+    scores = [await code(reply, CHECK, PROMPT, "area") for reply in ("", "I cannot do that.", "    return 0")]
+    assert [score is UNPARSED for score in scores] == [True, True, False]
 
 
 async def test_a_chat_prompt_supplies_its_imports_and_helpers():
@@ -127,7 +132,7 @@ async def test_unusable_tests_are_an_error_and_not_a_score(test):
 
 async def test_a_broken_sandbox_is_an_error_and_not_a_score(monkeypatch):
     with pytest.raises(SandboxError, match="needs python3"):
-        await code(WHOLE, CHECK, PROMPT, "area", sandbox={"env": {"PATH": "/nowhere"}})
+        await code(WHOLE, CHECK, PROMPT, "area", limits={"env": {"PATH": "/nowhere"}})
     monkeypatch.setenv("PATH", "/nowhere")
     with pytest.raises(SandboxError, match="bubblewrap"):
         await code(WHOLE, CHECK, PROMPT, "area")

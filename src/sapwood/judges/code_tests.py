@@ -14,7 +14,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 from weakref import WeakKeyDictionary
 
+from pydantic import PositiveFloat
+
 from sapwood.errors import DataError
+from sapwood.judges.scores import UNPARSED
 from sapwood.sandbox import Sandbox, SandboxConfig, SandboxError
 
 MAX_REPLY_CHARACTERS = 200_000
@@ -78,28 +81,32 @@ async def code(
     test: str | Sequence[Any] | Mapping[str, Any],
     prompt: str | Sequence[Mapping[str, Any]] | None = None,
     entry_point: str | None = None,
-    timeout: float = 10.0,
-    sandbox: SandboxConfig | Mapping[str, Any] | None = None,
+    *,
+    timeout: PositiveFloat = 10.0,
+    limits: SandboxConfig | dict[str, Any] | None = None,
 ) -> float:
     """1 if the reply's code passes every test, else 0. Raises if the tests are unusable or the sandbox is broken.
 
     `test` is Python source or cases of stdin and expected output. `timeout` is for all the source, or for one case.
+    `limits` are the sandbox's settings.
     """
     source, cases = _read_tests(test)
     tests = [] if cases else _test_sources(source, entry_point)
     if len(completion) > MAX_REPLY_CHARACTERS:
-        return 0.0
+        return UNPARSED
+    solution = _program(completion) if cases else _solution(completion, prompt, entry_point)
+    if not solution:
+        return UNPARSED
     longest = max((len(expected.encode(errors="replace")) for _, expected in cases), default=0)
-    settings = dict(sandbox or {}) | {"output_bytes": 2 * longest + 10_000}
+    settings: dict[str, Any] = dict(limits or {}) | {"output_bytes": 2 * longest + 10_000}
     loop = asyncio.get_running_loop()
     async with _cores.setdefault(loop, asyncio.Semaphore(_core_count())), Sandbox(**settings) as box:
         # Tried before the reply runs, so that no reply can turn its failure into a missing score.
         if (trial := await box.run("python3 -I -S -c pass")).exit_code:
             raise SandboxError(f"The code judge needs python3 in the sandbox (apt-get install python3): {trial.stderr}")
         if cases:
-            return float(await _passes_cases(box, _program(completion), cases, timeout))
-        solution = _solution(completion, prompt, entry_point)
-        return float(bool(solution) and await _runs_to_the_end(box, [*solution, *tests], timeout))
+            return float(await _passes_cases(box, solution[0], cases, timeout))
+        return float(await _runs_to_the_end(box, [*solution, *tests], timeout))
 
 
 def _core_count() -> int:
@@ -113,8 +120,6 @@ async def _runs_to_the_end(box: Sandbox, sources: list[str], timeout: float) -> 
 
 
 async def _passes_cases(box: Sandbox, program: str, cases: list[tuple[str, str]], timeout: float) -> bool:
-    if not program.strip():
-        return False
     await box.write("main.py", program)
     for stdin, expected in cases:  # The expected output never enters the sandbox.
         result = await box.run("python3 main.py 2> /dev/null", timeout, stdin=stdin)
@@ -168,10 +173,11 @@ class _Guard(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        node.left, *node.comparators = [
+        sides: list[ast.expr] = [
             side if isinstance(side, ast.Constant) else ast.Call(ast.Name("__honest__"), [side], [])
             for side in (node.left, *node.comparators)
         ]
+        node.left, node.comparators = sides[0], sides[1:]
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -232,10 +238,10 @@ def _pieces(reply: str) -> list[str]:
     return python or plain or [answer]
 
 
-def _program(reply: str) -> str:
-    """The last piece that is a valid program."""
+def _program(reply: str) -> list[str]:
+    """The last piece that is a valid program, if any is."""
     pieces = [textwrap.dedent(piece) for piece in _pieces(reply)]
-    return next((piece for piece in reversed(pieces) if _parse(piece)), "")
+    return [piece for piece in pieces if _parse(piece)][-1:]
 
 
 def _as_body(opening: str, body: str) -> str:
@@ -251,7 +257,7 @@ def _solution(reply: str, prompt: str | Sequence[Mapping[str, Any]] | None, entr
     ]
     defined = {node.name for _, statements in parsed for node in statements if isinstance(node, DEFINITIONS)}
     indented = pieces[0].lstrip("\n").startswith((" ", "\t"))
-    if opening and entry_point not in defined and (indented or not defined):
+    if opening and pieces[0].strip() and entry_point not in defined and (indented or not defined):
         # The reply may have lost the indentation of its first line, or of all of them.
         bodies = [pieces[0], f"    {pieces[0].lstrip()}", textwrap.indent(pieces[0], "    ")]
         for source in [*(_as_body(opening, body) for body in bodies), opening + reply]:

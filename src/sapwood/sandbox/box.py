@@ -121,7 +121,7 @@ class Sandbox:
         for cancelled in list(self._unfinished):
             cancelled.set()
         try:
-            await self._in_thread(lambda: self._backend and self._backend.close(), Event())
+            await self._in_thread(lambda: self._backend.close() if self._backend else None, Event())
         finally:
             self._thread.shutdown(wait=False)
 

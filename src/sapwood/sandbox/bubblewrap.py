@@ -15,7 +15,7 @@ from pathlib import Path
 from sapwood.config.sandbox import SYSTEM_FOLDERS, SandboxConfig
 from sapwood.errors import ConfigError
 from sapwood.sandbox import snapshot
-from sapwood.sandbox.backend import MB, Capture, Command, Limit, Result, SandboxError, environment, mount_points
+from sapwood.sandbox.backend import KILLED, MB, Capture, Command, Limit, Result, SandboxError, environment, mount_points
 from sapwood.sandbox.layers import Layer, copy, empty, from_files
 from sapwood.sandbox.limits import ARCHITECTURES, measure, seccomp_filter
 from sapwood.sandbox.scratch import hand_over, is_reachable, stand_in
@@ -82,9 +82,11 @@ class Bubblewrap:
                 raise
             finally:
                 process.wait()
+        exit_code = _reported(status, "exit-code")
+        if limit == "time" and exit_code not in (None, KILLED):
+            limit = None  # The command had ended, and only the unmounting was slow.
         if self.workspace.settle():
             limit = limit or "disk"
-        exit_code = _reported(status, "exit-code")
         if exit_code is None and limit is None:
             raise SandboxError(f"The sandbox could not run a command: {command.stderr.text().strip()}")
         return command.result(exit_code or 0, limit)

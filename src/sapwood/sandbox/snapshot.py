@@ -52,7 +52,7 @@ def unpack(files: dict[str, IO[bytes]]) -> Layer:
     """A layer from tar files, each under the path that is its key."""
     folder = Folder()
     try:
-        members = {}
+        members: dict[str, tuple[tarfile.TarFile, tarfile.TarInfo]] = {}
         for prefix, file in files.items():
             archive = tarfile.TarFile(fileobj=file)
             members |= {str(PurePosixPath(prefix, member.name.lstrip("/"))): (archive, member) for member in archive}
