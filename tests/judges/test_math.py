@@ -18,6 +18,9 @@ RIGHT = [
             "122",
             "59 + 63 = 122.",
             "59+63=122",
+            "What is 59 + 63? 122",
+            "The sum of 59 and 63: 122",
+            "That would be 122. 59 + 63 is the",
             "The sum of 59 and 63 is 122.",
             "122 is the sum of 59 and 63.",
             "59 + 63 = 122.\n\nSo 59 + 6",
@@ -78,6 +81,7 @@ NOT_RIGHT = [
     r"\boxed{121} \boxed{122}", r"\boxed{122} or \boxed{123}", r"\boxed{121, 122}", r"\boxed{59 + 63}",
     r"\boxed{x = 121, x = 122}", r"\boxed{121}, though 122 is near", r"\sqrt{122}", r"$2^{122}$", r"\boxed{122\pi}",
     "#### 121 122", "<answer>121 or 122</answer>", "<think>122", "<think>122</think>No idea.", "9" * 50_000, "",
+    "120, 121, and 122", "122, 123 and 124", "120, 121 and 122", "- 120\n- 121\n- 122",
 ]  # fmt: skip
 
 

@@ -41,8 +41,8 @@ class JudgeConfig(Section):
     """The values of a row's `data_source` that this judge serves. `*` stands for any text."""
     whole_group: bool | None = None
     """Call it once for a group, with TRL's arguments. By default its parameters decide."""
-    timeout: PositiveFloat = 30.0
-    """Seconds that one call may take."""
+    timeout: PositiveFloat | None = None
+    """Seconds that one call may take. By default 30, or 600 for `code`, which times each test itself."""
     retries: NonNegativeInt | None = None
     """Further tries after a failure. By default 4 for `url` and `llm`, and otherwise none."""
     concurrency: PositiveInt = 64

@@ -44,7 +44,7 @@ def gold_answers(answer: Any) -> list[Answer]:
     golds = [gold for one in accepted(answer) if (gold := _gold(one))]
     if not golds:
         raise ValueError(
-            f"math finds no number or expression in {answer!r:.60}. "
+            f"answer: math finds no number or expression in {answer!r:.60}. "
             "Give just the final answer, or put it after #### or in \\boxed{}. For words, use the exact judge."
         )
     return golds

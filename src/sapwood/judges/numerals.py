@@ -7,7 +7,7 @@ from fractions import Fraction
 from typing import NamedTuple
 
 MAX_DIGITS = 4000
-_SCALES = {"%": Fraction(1, 100), "percent": Fraction(1, 100), "thousand": 10**3, "million": 10**6, "billion": 10**9}
+_POWERS_OF_TEN = {"%": -2, "percent": -2, "thousand": 3, "million": 6, "billion": 9}
 _NUMBER = re.compile(
     r"""(?:(?<![\w)\]}%])(?P<minus>-))?[$€£¥₹]?
     (?<![A-Za-z\d_])(?P<digits>(?:[1-9]\d{0,2}(?:,\d{3})++(?!\d)|\d++)(?:\.\d++)?|(?<!\.)\.\d++)
@@ -19,10 +19,12 @@ _NUMBER = re.compile(
 _DECORATION = re.compile(r"<<[^<>\n]*+>>|\*\*(?!\d)|(?<![\d)])\*\*|\\[!,]|\\(?=[$%])|\^\{?\\circ\}?|°")
 _WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*+)\}(?:\^\d)?")
 _UNITS = re.compile(r"(?: *+(?!pi\b|sqrt|or\b)(?:[A-Za-z]{2,}+|(?<= )[mgshlLCFK]\b)[/²³]?+)*+[\s$.!]*+")
-_OPERATOR = re.compile(r"[ $()]*+(?:[-+*/×÷·^x:]|\*\*|\\times|\\cdot|\\div|plus|minus|times|and|\}\{)[ $({]*+")
+_OPERATOR = re.compile(r"[ $()]*+(?:[-+*/×÷·^x]|:(?! )|\*\*|\\times|\\cdot|\\div|plus|minus|times|and|\}\{)[ $({]*+")
 _OPERAND_BEFORE = re.compile(r"(?:[+×÷^√{]|sqrt\(|\bnot|n't) ?$")
 _OPERAND_AFTER = re.compile(r" ?(?:[+×÷^]|\\?pi\b|π|\\sqrt)|[xyz]\b| ?[-*/] ?$")
-_LISTED = re.compile(r"(?:[\s,;|?*•-]|\. )*+|[^.\n=]{0,20}\b(?:or|maybe|perhaps)\b[^.\n=]{0,12}|\.\s+Or\b.{0,12}| to ")
+_LISTED = re.compile(
+    r"(?:[\s,;|?*•-]|\. |and)*+|[^.\n=]{0,20}\b(?:or|maybe|perhaps)\b[^.\n=]{0,12}|\.\s+Or\b.{0,12}| to "
+)
 _RESULT_BEFORE = re.compile(r"= ?$")
 
 
@@ -56,7 +58,8 @@ def _read(found: re.Match[str]) -> Number:
         return Number(())
     written = Decimal((found["minus"] or "") + found["digits"].replace(",", "") + (found["exponent"] or ""))
     value = Fraction(written) / int(found["divisor"]) if found["divisor"] else Fraction(written)
-    return Number((value, value * _SCALES[found["scale"]]) if found["scale"] else (value,), bool(found["divisor"]))
+    scaled = [value * Fraction(10) ** _POWERS_OF_TEN[found["scale"]]] if found["scale"] else []
+    return Number((value, *scaled), bool(found["divisor"]))
 
 
 def only_number(text: str) -> Number | None:
@@ -74,26 +77,33 @@ def results(text: str) -> Iterator[Number | None]:
     """The numbers of a passage that are not operands, from last to first. A list of different numbers is a None."""
     text = undecorated(text)
     found = list(_NUMBER.finditer(text))
-    while found:
-        run, operand = [found.pop()], False
-        while found:
-            gap = text[found[-1].end() : run[-1].start()]
-            if len(gap) > 40:
-                break
-            if _OPERATOR.fullmatch(gap):
-                operand = True
-            elif not _LISTED.fullmatch(gap) or (_follows(_RESULT_BEFORE, found[-1]) and _starts_anew(gap, operand)):
-                break
-            run.append(found.pop())
-        if not (operand or _follows(_OPERAND_BEFORE, run[-1]) or _OPERAND_AFTER.match(text, run[0].end())):
-            last = _read(run[0])
-            yield last if all(_read(other).readings[-1:] == last.readings[-1:] for other in run[1:]) else None
+
+    def gap(index: int) -> str:
+        """What lies between a number and the next, if they are near each other."""
+        between = text[found[index].end() : found[index + 1].start()] if 0 <= index < len(found) - 1 else "none"
+        return between if len(between) <= 40 else "none"
+
+    def is_operand(index: int) -> bool:
+        if any(_OPERATOR.fullmatch(gap(side)) for side in (index - 1, index)):
+            return True
+        return _follows(_OPERAND_BEFORE, found[index]) or bool(_OPERAND_AFTER.match(text, found[index].end()))
+
+    def is_listed(index: int) -> bool:
+        """Whether the number after this one is offered beside it. After an equation, a new sentence is no offer."""
+        new_sentence = "\n" in gap(index) or gap(index) == ". "
+        return bool(_LISTED.fullmatch(gap(index))) and not (new_sentence and _follows(_RESULT_BEFORE, found[index]))
+
+    index = len(found)
+    while (index := index - 1) >= 0:
+        if is_operand(index):
+            continue
+        run = [_read(found[index])]
+        ends_in_pair = gap(index) == ", " and gap(index + 1) == " and "  # 1, 2 and 3
+        while is_listed(index - 1) and not is_operand(index - 1):
+            index -= 1
+            run.append(_read(found[index]))
+        yield run[0] if len({number.readings[-1:] for number in run}) == 1 and not ends_in_pair else None
 
 
 def _follows(pattern: re.Pattern[str], number: re.Match[str]) -> bool:
     return bool(pattern.search(number.string, max(0, number.start() - 8), number.start()))
-
-
-def _starts_anew(gap: str, operand: bool) -> bool:
-    """Whether what comes after the result of an equation is a new statement and not an alternative to it."""
-    return operand or "\n" in gap or gap == ". "

@@ -7,6 +7,8 @@ from types import SimpleNamespace
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
+from pydantic import ValidationError
+
 from sapwood.config.judges import JudgeConfig, with_names
 from sapwood.errors import ConfigError
 from sapwood.judges.judge import Judge
@@ -28,6 +30,8 @@ class Panel:
     ) -> None:
         try:
             configs = with_names([JudgeConfig.model_validate(judge) for judge in judges])
+        except ValidationError as error:
+            raise ConfigError(*(f"judges: {detail['msg']}" for detail in error.errors())) from None
         except ValueError as error:
             raise ConfigError(f"judges: {error}") from None
         self._runners = {str(config.name): Runner(Judge(config, provided), inline) for config in configs}
@@ -95,10 +99,10 @@ class Panel:
             calls = []
             for name in self._chosen(item.data):
                 runner = self._runners[name]
-                if name in item.judger.reward or runner.judge.whole_group:
+                if name in item.judger.reward or runner.judge.parameters.whole_group:
                     continue
                 try:
-                    arguments = runner.judge.arguments(item, provided)
+                    arguments = runner.judge.parameters.for_reply(item, provided, runner.judge.is_async)
                     if verdict := runner.at_once(arguments):
                         _record(name, [item], verdict)
                     else:
@@ -117,7 +121,7 @@ class Panel:
         ]
         for name, runner in self._runners.items():
             members = [item for item, names in zip(items, chosen) if name in names]
-            if runner.judge.whole_group and any(name not in item.judger.reward for item in members):
+            if runner.judge.parameters.whole_group and any(name not in item.judger.reward for item in members):
                 calls.append(_call_on_group(runner, members, state))
         await _together(calls)
         for item in items:
@@ -167,7 +171,8 @@ async def _call(runner: Runner, item: Item, arguments: dict[str, Any]) -> None:
 
 async def _call_on_group(runner: Runner, items: Sequence[Item], state: SimpleNamespace) -> None:
     try:
-        _record(runner.judge.name, items, await runner.call(runner.judge.group_arguments(items, state), len(items)))
+        arguments = runner.judge.parameters.for_group(items, state)
+        _record(runner.judge.name, items, await runner.call(arguments, len(items)))
     except Exception as error:
         _record(runner.judge.name, items, error)
 

@@ -33,7 +33,7 @@ class Router:
                 if name not in self._weights:
                     raise Unroutable(f"no judge is called {name!r}. {suggestion(name, self._weights)}")
             return source
-        if isinstance(chosen := self._by_text(source or ""), str):
+        if isinstance(chosen := self._by_text(str(source or "")), str):
             raise Unroutable(chosen)
         return chosen
 

@@ -20,7 +20,7 @@ from sapwood.config.code import load_code
 from sapwood.judges.judge import Judge
 from sapwood.judges.limits import Interrupted, Limit
 from sapwood.judges.processes import CannotStart, Processes, Rebuilt
-from sapwood.judges.scores import JudgeFailure, Verdict, describe
+from sapwood.judges.scores import JudgeFailure, Verdict, describe, is_users
 from sapwood.judges.worker import pack
 
 FIRST_BACKOFF_SECONDS = 0.5
@@ -32,16 +32,17 @@ class Runner:
     def __init__(self, judge: Judge, inline: bool) -> None:
         self.judge = judge
         self._inline = inline
-        self._slots = asyncio.Semaphore(judge.config.concurrency)
+        self._slots = asyncio.Semaphore(judge.concurrency)
         self._processes: Processes | None = None
 
     async def start(self) -> None:
         judge = self.judge
-        self._slots = asyncio.Semaphore(judge.config.concurrency)
-        if self._inline or judge.is_async or judge.takes_provided or not judge.config.isolate:
+        self._slots = asyncio.Semaphore(judge.concurrency)
+        takes_provided = any(name in judge.provided for name in judge.parameters.wanted)
+        if self._inline or judge.is_async or takes_provided or not judge.config.isolate:
             return
         if judge.shortcut:
-            self._processes = Processes(pack(judge.function))  # started if a call ever needs it
+            self._processes = Processes(pack((judge.function, judge.args)))  # started if a call ever needs it
             return
         for copy in _copies(judge):
             try:
@@ -64,7 +65,7 @@ class Runner:
 
     def at_once(self, arguments: dict[str, Any]) -> Verdict | None:
         """The verdict of a built-in that needs neither a process nor a time limit for this reply."""
-        returned = self.judge.shortcut(**arguments) if self.judge.shortcut else NotImplemented
+        returned = self.judge.shortcut(**arguments, **self.judge.args) if self.judge.shortcut else NotImplemented
         return None if returned is NotImplemented else Verdict().accept(returned)
 
     async def call(self, arguments: dict[str, Any], size: int | None = None) -> Verdict:
@@ -81,9 +82,9 @@ class Runner:
 
     async def _try(self, arguments: dict[str, Any], size: int | None) -> Verdict:
         judge, verdict = self.judge, Verdict(size)
-        arguments = arguments | {name: getattr(verdict, name) for name in judge.loggers}
+        arguments = arguments | {name: getattr(verdict, name) for name in judge.parameters.loggers}
         if self._processes:
-            return await self._processes.call(verdict, arguments, judge.config.timeout)
+            return await self._processes.call(verdict, arguments, judge.timeout)
         # A judge that edits its messages or a column must not change the task.
         arguments |= {
             name: deepcopy(value)
@@ -92,29 +93,29 @@ class Runner:
         }
 
         async def here() -> Verdict:
-            call = partial(judge.function, **arguments)
+            call = partial(judge.function, **arguments, **judge.args)
             returned = call() if self._inline or judge.is_async else await _on_thread(call)
             return verdict.accept(await returned if inspect.isawaitable(returned) else returned)
 
-        return await Limit(judge.config.timeout).run(here())
+        return await Limit(judge.timeout).run(here())
 
 
 def _copies(judge: Judge) -> Iterator[Callable[[], bytes]]:
     """The ways to bring a judge to another process, best first."""
-    yield partial(_by_value, judge.function)
+    yield partial(_by_value, judge.function, judge.args)
     if isinstance(judge.config.use, str):
-        yield partial(pack, Rebuilt(load_code, judge.config.use, judge.name))
+        yield partial(pack, (Rebuilt(load_code, judge.config.use, judge.name), judge.args))
 
 
-def _by_value(function: Callable[..., Any]) -> bytes:
+def _by_value(function: Callable[..., Any], args: dict[str, Any]) -> bytes:
     """The user's own module is copied as it is now: importing it again would lose whatever was set since."""
     module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
-    installed = module is None or "/lib/python" in (getattr(module, "__file__", None) or "/lib/python")
-    if module is None or installed or module.__name__ in cloudpickle.list_registry_pickle_by_value():
-        return pack(function)
+    file = getattr(module, "__file__", None)
+    if not (module and file and is_users(file)) or module.__name__ in cloudpickle.list_registry_pickle_by_value():
+        return pack((function, args))
     cloudpickle.register_pickle_by_value(module)
     try:
-        return pack(function)
+        return pack((function, args))
     finally:
         cloudpickle.unregister_pickle_by_value(module)
 

@@ -62,8 +62,11 @@ def describe(error: BaseException) -> str:
     """One line about a failure, with the place in the user's code where it happened."""
     if isinstance(error, JudgeFailure):
         return str(error)
-    ours = str(Path(__file__).parent)
-    frames = (frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(ours))
-    own = [frame for frame in frames if "/lib/python" not in frame.filename]
-    place = f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
+    place = f" (in {own[-1].name}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error!s:.500}{place}"
+
+
+def is_users(file: str) -> bool:
+    """Whether a source file belongs to neither Sapwood nor an installed library."""
+    return "/lib/python" not in file and not Path(file).is_relative_to(Path(__file__).parents[1])

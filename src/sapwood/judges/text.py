@@ -29,7 +29,7 @@ def gold_texts(answer: Any) -> list[str]:
     texts = (str(one) for one in accepted(answer) if one is not None and not isinstance(one, dict | list))
     golds = [marked(text, headings=False) or text for text in texts if text.strip()]
     if not golds:
-        raise ValueError(f"exact needs text, a number or a list of them, not {answer!r:.60}.")
+        raise ValueError(f"answer: exact needs text, a number or a list of them, not {answer!r:.60}.")
     return golds
 
 

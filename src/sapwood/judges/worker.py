@@ -14,7 +14,7 @@ import struct
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import cloudpickle
@@ -41,7 +41,7 @@ def main(descriptor: int, parent: int) -> None:
     control.set_inheritable(False)
     faulthandler.enable()
     try:
-        judge = pickle.loads(_receive(control))
+        function, fixed = pickle.loads(_receive(control))
         if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
             raise RuntimeError("it uses a GPU, which a forked process cannot")
     except Exception as error:
@@ -51,7 +51,7 @@ def main(descriptor: int, parent: int) -> None:
     control.sendall(pack(None))
     workers: set[int] = set()
     try:
-        _serve_forks(control, parent, judge, workers)
+        _serve_forks(control, parent, partial(function, **fixed), workers)
     finally:
         for pid in workers:
             _end(pid)

@@ -1,0 +1,110 @@
+"""Filling a judge's parameters by name, from the reply, the row and the group."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
+from inspect import Parameter
+from types import SimpleNamespace
+from typing import Any
+
+from sapwood.errors import suggestion
+from sapwood.judges.scores import JudgeFailure
+from sapwood.records import Item, Message, Task
+
+
+def _replies(item: Item) -> list[Message]:
+    return item.agent.messages or [{"role": "assistant", "content": item.rollout.response}]
+
+
+_OF_REPLY: dict[str, Callable[[Item], Any]] = {
+    "completion": lambda item: item.rollout.response,
+    "prompt": lambda item: item.data.prompt,
+    "messages": lambda item: item.data.messages + _replies(item),
+    "completion_ids": lambda item: item.rollout.response_ids,
+    "finish_reason": lambda item: item.rollout.finish_reason,
+}
+_OF_GROUP: dict[str, Callable[[Item], Any]] = {
+    "prompts": _OF_REPLY["prompt"],
+    "completions": lambda item: item.rollout.response if isinstance(item.data.prompt, str) else _replies(item),
+    "completion_ids": _OF_REPLY["completion_ids"],
+}
+_LOGGERS = ("log_extra", "log_metric")
+_OF_TASK = ("answer", "data_source", "ability", "tools")
+
+
+class Parameters:
+    """`takes_all` stands for **kwargs. Parameters in `fixed` already have their values."""
+
+    def __init__(
+        self, named: Mapping[str, Parameter], takes_all: bool, fixed: set[str], whole_group: bool | None
+    ) -> None:
+        self.wanted = [name for name in named if name not in fixed]
+        self._takes_all, self._fixed = takes_all, fixed
+        self.whole_group = self._is_trls() if whole_group is None else whole_group
+        self.loggers = [name for name in _LOGGERS if self.whole_group and self._takes(name)]
+        usual = _OF_GROUP if self.whole_group else _OF_REPLY
+        self._getters = {name: get for name, get in usual.items() if self._takes(name)}
+        self._getters |= {name: get for name, get in _OF_REPLY.items() if name in self.wanted}
+        supplied = {*self._getters, *((*_LOGGERS, "trainer_state") if self.whole_group else ())}
+        self._columns = [name for name in self.wanted if name not in supplied]
+        self.required = [name for name in self._columns if named[name].default is Parameter.empty]
+        self._taken = {"prompt", *supplied, *map(_as_parameter, (*self.wanted, *fixed))}
+
+    def _is_trls(self) -> bool:
+        wanted = set(self.wanted)
+        if wanted & {"completions", "prompts"}:
+            return True
+        # Some of TRL's functions name only `completion_ids`, and leave `completions` to **kwargs.
+        return (
+            self._takes_all and not wanted & {"completion", "messages"} and ("completion_ids" in wanted or not wanted)
+        )
+
+    def _takes(self, name: str) -> bool:
+        return name in self.wanted or (self._takes_all and name not in self._fixed)
+
+    def for_reply(self, item: Item, provided: Mapping[str, Any], is_async: bool) -> dict[str, Any]:
+        found = self.from_row(item.data) | {name: get(item) for name, get in self._getters.items()}
+        # Live objects cannot reach a worker process, so a plain judge gets only those that it names.
+        found |= {
+            name: one for name, one in provided.items() if name in self.wanted or (is_async and self._takes(name))
+        }
+        if missing := [name for name in self.required if name not in found]:
+            raise JudgeFailure(f"needs {missing[0]!r}, which neither the row nor the rollout has")
+        return found
+
+    def for_group(self, items: Sequence[Item], state: SimpleNamespace) -> dict[str, Any]:
+        each = [self.for_reply(item, {}, False) for item in items]
+        names = dict.fromkeys(name for arguments in each for name in arguments)
+        lists = {name: [arguments.get(name) for arguments in each] for name in names}
+        return lists | ({"trainer_state": state} if self._takes("trainer_state") else {})
+
+    def from_row(self, task: Task) -> dict[str, Any]:
+        row, found = task.row, {}
+        if self._takes_all:
+            found = {column: value for column, value in row.items() if _as_parameter(column) not in self._taken}
+        for name in (*self._columns, "answer") if self._takes_all and "answer" not in self._taken else self._columns:
+            if name in row and self.whole_group:  # TRL's functions expect each column as the file has it
+                found[name] = row[name]
+            elif name in _OF_TASK and getattr(task, name) is not None:
+                found[name] = getattr(task, name)
+            elif name != "answer":
+                for column in [name] if name in row else row:
+                    if _as_parameter(column) == _as_parameter(name):
+                        found[name] = row[column]
+        return found
+
+    def fix(self, name: str, task: Task) -> str:
+        """What to do about a row that has nothing for the parameter `name`."""
+        return _fix(name, (*(_OF_GROUP if self.whole_group else _OF_REPLY), *task.row))
+
+
+@lru_cache(maxsize=4096)
+def _as_parameter(column: str) -> str:
+    return re.sub(r"\W+", "_", column.strip().lower())
+
+
+@lru_cache(maxsize=256)
+def _fix(name: str, known: tuple[str, ...]) -> str:
+    if name == "answer":
+        return "Add it, or name its column in data.answer_key."
+    return f"Add the column, or rename the parameter. {suggestion(name, {'answer', *map(_as_parameter, known)})}"
