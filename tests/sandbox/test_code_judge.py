@@ -6,6 +6,7 @@ import pytest
 
 from sapwood.errors import DataError
 from sapwood.judges import UNPARSED, code
+from sapwood.judges.code_tests import check_tests
 from sapwood.sandbox import SandboxError
 
 pytestmark = pytest.mark.anyio
@@ -128,6 +129,8 @@ async def test_code_that_raises_or_hangs_fails_though_no_output_is_expected():
 async def test_unusable_tests_are_an_error_and_not_a_score(test):
     with pytest.raises(DataError, match=r"^(test|entry_point): "):
         await code(WHOLE, test)
+    with pytest.raises(DataError, match=r"^(test|entry_point): "):
+        check_tests(test)
 
 
 async def test_a_broken_sandbox_is_an_error_and_not_a_score(monkeypatch):
@@ -142,6 +145,8 @@ async def test_a_broken_sandbox_is_an_error_and_not_a_score(monkeypatch):
 async def test_humaneval(shared_data, body, score):
     with gzip.open(shared_data / "humaneval/HumanEval.jsonl.gz") as lines:
         rows = [json.loads(line) for line in lines]
+    for row in rows:
+        check_tests(row["test"], row["entry_point"])
     scores = await asyncio.gather(
         *(code(body.format(row["canonical_solution"]), row["test"], row["prompt"], row["entry_point"]) for row in rows)
     )

@@ -3,7 +3,6 @@
 import ast
 import asyncio
 import json
-import os
 import re
 import reprlib
 import secrets
@@ -17,6 +16,7 @@ from weakref import WeakKeyDictionary
 from pydantic import PositiveFloat
 
 from sapwood.errors import DataError
+from sapwood.judges.processes import CORES
 from sapwood.judges.scores import UNPARSED
 from sapwood.sandbox import Sandbox, SandboxConfig, SandboxError
 
@@ -100,7 +100,7 @@ async def code(
     longest = max((len(expected.encode(errors="replace")) for _, expected in cases), default=0)
     settings: dict[str, Any] = dict(limits or {}) | {"output_bytes": 2 * longest + 10_000}
     loop = asyncio.get_running_loop()
-    async with _cores.setdefault(loop, asyncio.Semaphore(_core_count())), Sandbox(**settings) as box:
+    async with _cores.setdefault(loop, asyncio.Semaphore(CORES)), Sandbox(**settings) as box:
         # Tried before the reply runs, so that no reply can turn its failure into a missing score.
         if (trial := await box.run("python3 -I -S -c pass")).exit_code:
             raise SandboxError(f"The code judge needs python3 in the sandbox (apt-get install python3): {trial.stderr}")
@@ -109,8 +109,11 @@ async def code(
         return float(await _runs_to_the_end(box, [*solution, *tests], timeout))
 
 
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def check_tests(test: Any, entry_point: str | None = None) -> None:
+    """Raise DataError if a row's tests are unusable. Nothing is run."""
+    source, cases = _read_tests(test)
+    if not cases:
+        _test_sources(source, entry_point)
 
 
 async def _runs_to_the_end(box: Sandbox, sources: list[str], timeout: float) -> bool:
@@ -189,7 +192,7 @@ def _test_sources(source: str, entry_point: str | None) -> list[str]:
     statements = _parse(source)
     if statements is None:
         raise DataError(f"test: {reprlib.repr(source)} is not valid Python. {LAYOUTS}")
-    if entry_point and _parse(entry_point) is None:
+    if entry_point and not (isinstance(entry_point, str) and _parse(entry_point)):
         raise DataError(f"entry_point: {entry_point!r} is not valid Python. Give the name of the function under test.")
     tree = ast.Module(statements, [])
     called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
