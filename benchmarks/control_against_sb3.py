@@ -11,6 +11,8 @@ import argparse
 import io
 from collections import deque
 from contextlib import redirect_stdout, suppress
+from itertools import product
+from math import inf
 from pathlib import Path
 from statistics import fmean
 from tempfile import TemporaryDirectory
@@ -27,10 +29,11 @@ from sapwood.config.code import load_code
 from sapwood.config.schema import Config
 
 ENVS, STEPS, BATCH, EPOCHS, LEARNING_RATE, TOTAL = 8, 128, 256, 10, 1e-3, 100_000
+SPEED_STEPS, CORES = 20_480, torch.get_num_threads()
 Recall = load_code(f"{Path(__file__).resolve().parents[1]}/examples/control/recall.py:Recall", "env")
 TASKS = {  # the environment, the policy, and the mean return to reach over so many of the latest episodes
     "recall": (Recall, "lstm", 0.95, 100),
-    "cartpole": (lambda: gymnasium.make("CartPole-v1"), "lstm", 195, 20),
+    "cartpole": (lambda: gymnasium.make("CartPole-v1"), "lstm", 475, 20),
     "cartpole-mlp": (lambda: gymnasium.make("CartPole-v1"), "mlp", 475, 20),
 }
 
@@ -71,6 +74,7 @@ class Watched(gymnasium.Wrapper):
 
 
 def sapwood(make, policy, seed, total):
+    torch.set_num_threads(CORES)
     sizes = {"envs": ENVS, "steps_per_env": STEPS, "fragment_length": STEPS, "batch_size": BATCH, "epochs": EPOCHS}
     settings = {"env": make, "policy": policy, "learning_rate": LEARNING_RATE, "total_steps": total, **sizes}
     with TemporaryDirectory() as output, redirect_stdout(io.StringIO()):
@@ -78,6 +82,7 @@ def sapwood(make, policy, seed, total):
 
 
 def sb3(make, policy, seed, total):
+    torch.set_num_threads(1)  # its fastest setting for networks of this size
     recurrent = policy == "lstm"
     (RecurrentPPO if recurrent else PPO)(
         "MlpLstmPolicy" if recurrent else "MlpPolicy",
@@ -92,35 +97,32 @@ def sb3(make, policy, seed, total):
     ).learn(total)
 
 
+def run(train, task, seed, to_the_target):
+    make, policy, target, episodes = TASKS[task]
+    race, started = Race(make, target if to_the_target else inf, episodes), perf_counter()
+    with suppress(Reached):
+        train(race.env, policy, seed, TOTAL if to_the_target else SPEED_STEPS)
+    return race, perf_counter() - started
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--threads", type=int, default=1, help="torch threads for Stable-Baselines3")
     arguments = parser.parse_args()
-    torch.set_num_threads(arguments.threads)
     for train in (sapwood, sb3):
         train(Recall, "lstm", 0, 1)  # the first run pays for torch's late imports
     for task in arguments.tasks:
-        make, policy, target, episodes = TASKS[task]
-        totals = {sapwood: [0, 0.0], sb3: [0, 0.0]}
-        for seed in range(arguments.seeds):
-            for train, total in totals.items():
-                race, started = Race(make, target, episodes), perf_counter()
-                with suppress(Reached):
-                    train(race.env, policy, seed, TOTAL)
-                seconds = perf_counter() - started
-                total[:] = total[0] + race.steps, total[1] + seconds
-                outcome = (
-                    f"{'reached' if race.won else 'DID NOT REACH'} {target} in {race.steps:,} steps, {seconds:.1f} s"
-                )
-                print(f"{task} seed {seed} {train.__name__}: {outcome}", flush=True)
-        (steps, seconds), (their_steps, their_seconds) = totals.values()
-        rate, their_rate = steps / seconds, their_steps / their_seconds
-        print(
-            f"{task}: {rate:,.0f} against {their_rate:,.0f} steps/s ({rate / their_rate:.1f}x), "
-            f"in {seconds / their_seconds:.2f} of the time\n"
-        )
+        ours, theirs = (SPEED_STEPS / run(train, task, 0, to_the_target=False)[1] for train in (sapwood, sb3))
+        print(f"{task}: {ours:,.0f} against {theirs:,.0f} steps/s, {ours / theirs:.1f}x", flush=True)
+        totals = {sapwood: 0.0, sb3: 0.0}
+        for seed, train in product(range(arguments.seeds), totals):
+            race, seconds = run(train, task, seed, to_the_target=True)
+            totals[train] += seconds
+            outcome = "reached" if race.won else "DID NOT REACH"
+            print(f"  seed {seed}, {train.__name__} {outcome} {race.target}: {race.steps:,} steps, {seconds:.1f} s")
+        ours, theirs = (total / arguments.seeds for total in totals.values())
+        print(f"  mean {ours:.1f} against {theirs:.1f} s, {ours / theirs:.2f} of the time", flush=True)
 
 
 if __name__ == "__main__":

@@ -102,8 +102,8 @@ def test_running_moments_equal_those_of_all_the_data():
 
 def test_new_units_for_the_value_leave_its_predictions_alone():
     policy = Policy(VECTOR, spaces.Discrete(2), NetworkConfig())
-    arguments = {"observation": np.float32([[1, 2, 3], [0, -1, 0]])}, np.ones(2, bool), policy.initial_state(2)
-    before = policy.step(*arguments).value
+    arguments = {"observation": np.float32([[[1, 2, 3], [0, -1, 0]]])}, np.ones((1, 2), bool), None
+    before = policy.values(*arguments)[0]
     policy.observe_returns(torch.tensor([10.0, 30.0]))
     assert (policy.returns.mean, policy.returns.std) == (20, 10)
-    assert policy.step(*arguments).value == pytest.approx(before, abs=1e-5)
+    assert policy.values(*arguments)[0] == pytest.approx(before, abs=1e-5)

@@ -1,14 +1,15 @@
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils import parameters_to_vector
 
 from sapwood import control
 from sapwood.control import RolloutWorker, nested
 from sapwood.control.fragments import Fragment, FragmentIndex, FragmentMetadata, StepRecord, Weights
-from sapwood.control.policy import Output
-from sapwood.control.ppo import Batch, Learner, estimate_advantages
+from sapwood.control.ppo import Learner, Window, estimate_advantages
 from sapwood.control.training import build_policy
 
 METADATA = FragmentMetadata("session", 0)
@@ -67,8 +68,8 @@ def collect(config):
 
 def as_batch(fragments):
     state, steps = nested.to_torch(nested.stack([(one.state, one.steps) for one in fragments]))
-    credit = torch.randn(2, *steps.value.shape, generator=torch.Generator().manual_seed(0))
-    return Batch(state, steps, *credit)
+    credit = torch.randn(3, *steps.value.shape, generator=torch.Generator().manual_seed(0))
+    return state, Window(steps.observation, steps.first, steps.action, steps.logprob, steps.reference, *credit)
 
 
 def test_stale_fragments_are_weighed_by_the_logprobs_that_acted(configure):
@@ -78,40 +79,69 @@ def test_stale_fragments_are_weighed_by_the_logprobs_that_acted(configure):
     assert row["logprob_gap"] > 1 and row["clip_share"] == 1
 
 
-@pytest.mark.parametrize("context", [1, 3, 8])
-def test_windows_carry_the_state_but_not_its_gradient(configure, context):
-    learner, fragments = collect(configure({"policy": "lstm", "context_length": context, "entropy_coef": 0.1}))
-    batch, twin = as_batch(fragments), deepcopy(learner.policy)
-    loss = learner.backward(batch, kl_coef=0, warming_up=False)[0]
-
-    state, expected = batch.state, 0
+def plain_loss(policy, states, batch, context):
+    """PPO's loss one step at a time, with the states detached between windows."""
+    total = 0
     for step in range(8):
-        steps, advantage, target = nested.slice(batch[1:], step, step + 1, 1)
-        odds, value, state = twin(steps.observation, steps.first, state if step % context else nested.detach(state))
-        choice = torch.distributions.Categorical(logits=odds[0][..., 0, :])
-        ratio = (choice.log_prob(steps.action[0][..., 0]) - steps.logprob).exp()
-        gain = torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage)
-        expected += (-gain + 0.5 * (value - target) ** 2 / 2 - 0.1 * choice.entropy()).mean() / 8
-    expected.backward()
-    torch.testing.assert_close(loss, expected.detach())
-    gradients = [[parameter.grad for parameter in one.parameters()] for one in (learner.policy, twin)]
-    torch.testing.assert_close(*gradients, atol=1e-6, rtol=1e-3)
+        now = nested.slice(batch, step, step + 1, 1)
+        states = states if step % context else nested.detach(states)
+        networks = policy.actor, policy.critic
+        features, states = zip(
+            *(net(policy.inputs(now.observation), now.first, own) for net, own in zip(networks, states))
+        )
+        choice = torch.distributions.Categorical(logits=policy.actions.heads[0].logits(features[0]))
+        ratio = (choice.log_prob(now.action[0][..., 0]) - now.logprob).exp()
+        gain = torch.minimum(ratio * now.advantage, ratio.clamp(0.8, 1.2) * now.advantage)
+        error = policy.value(features[1])[..., 0] - now.target
+        total += (-gain + 0.5 * error**2 / 2 - 0.1 * choice.entropy()).mean() / 8
+    return total
+
+
+@pytest.mark.parametrize(("context", "shared"), [(1, False), (3, False), (3, True), (8, False)])
+def test_windows_carry_the_state_but_not_its_gradient(configure, context, shared):
+    settings = {"policy": "lstm", "context_length": context, "share_network": shared, "entropy_coef": 0.1}
+    learner, fragments = collect(configure(settings))
+    batch, twin = as_batch(fragments), deepcopy(learner.policy)
+    with ThreadPoolExecutor(1) as helper:
+        figures = learner.backward(*batch, helper)
+    expected = plain_loss(twin, *batch, context)
+    torch.testing.assert_close(figures["actor_loss"] + figures["critic_loss"], expected.detach())
+    gradient = parameters_to_vector(torch.autograd.grad(expected, list(twin.parameters())))
+    torch.testing.assert_close(learner.gradient, gradient, atol=1e-6, rtol=1e-3)
+
+
+def test_one_vector_takes_the_steps_that_clipping_and_adam_would_take_layer_by_layer(configure):
+    settings = {"policy": "lstm", "entropy_coef": 0.1, "max_grad_norm": 0.01, "epochs": 3}
+    learner, fragments = collect(configure(settings))
+    twin, batches, backward = deepcopy(learner.policy), [], learner.backward
+    learner.config.normalize_values = False
+    learner.backward = lambda *arguments: batches.append(arguments[:2]) or backward(*arguments)
+    assert learner.update(1, fragments, lambda one: one)["grad_norm"] > 0.01
+    advantage = batches[0][1].advantage
+    assert (advantage.mean(), advantage.std(correction=0)) == pytest.approx((0, 1), abs=1e-5)
+    adam = torch.optim.Adam(twin.parameters(), 1e-3, eps=1e-5)
+    for batch in batches:
+        adam.zero_grad()
+        plain_loss(twin, *batch, 8).backward()
+        torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.01)
+        adam.step()
+    torch.testing.assert_close(learner.policy.state_dict(), twin.state_dict())
 
 
 def test_a_clipped_value_gains_nothing_from_going_further(configure):
     learner, fragments = collect(configure({"value_clip": 0.25}))
-    _, steps, advantage, _ = as_batch(fragments)
-    output = Output(steps.reference, steps.value + 1, None)
-    assert learner.losses(output, steps, advantage, steps.value + 1, 0, False)[2] == pytest.approx(0.75**2 / 2)
+    features, zeros = torch.zeros(2, 8, 64), torch.zeros(2, 8)  # the head says 0
+    window = as_batch(fragments)[1]._replace(value=zeros - 1, target=zeros)
+    assert learner.critic_loss(features, window)[1]["value_loss"].item() == pytest.approx(0.75**2 / 2)
 
 
 def test_warm_up_trains_the_value_and_leaves_the_actor(configure):
     learner, fragments = collect(configure({"value_warmup_steps": 1}))
-    for step, moved in [(1, {"networks.1", "value"}), (2, {"networks.0", "networks.1", "actions", "value"})]:
+    for step, moved in [(1, {"critic", "value"}), (2, {"actor", "critic", "actions", "value"})]:
         before = deepcopy(learner.policy)
         learner.update(step, fragments, lambda one: one)
-        for name in ("networks.0", "networks.1", "actions", "value"):
-            pairs = zip(*(one.get_submodule(name).parameters() for one in (before, learner.policy)))
+        for name in ("actor", "critic", "actions", "value"):
+            pairs = zip(*(getattr(one, name).parameters() for one in (before, learner.policy)))
             assert any(not torch.equal(*pair) for pair in pairs) == (name in moved)
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from sapwood import control
-from sapwood.control import RolloutWorker, nested
+from sapwood.control import RolloutWorker
 from sapwood.control.fragments import FragmentMetadata, Weights
 from sapwood.control.training import build_policy
 from sapwood.errors import RunError
@@ -16,11 +16,10 @@ def start(config, envs=1, reference=None):
     return policy, worker
 
 
-@torch.no_grad()
-def from_the_start(policy, counts):
-    """What the policy makes of an episode that shows these counts."""
-    first = torch.arange(len(counts))[None] == 0
-    return policy({"observation": torch.tensor(counts).float()[None, :, None]}, first, policy.initial_state(1))
+def from_the_start(policy, count):
+    """The arguments that show a policy the first `count` observations of an episode."""
+    counts = np.arange(count, dtype=np.float32)[None]
+    return {"observation": counts[..., None]}, counts == 0, policy.initial_state(1)
 
 
 def test_fragments_span_episodes_and_follow_each_other(configure):
@@ -31,15 +30,27 @@ def test_fragments_span_episodes_and_follow_each_other(configure):
     assert [np.flatnonzero(flags).tolist() for flags in (two.steps.first, two.steps.terminated)] == [[2, 7], [1, 6]]
     assert two.steps.episode.tolist() == [1, 1, 2, 2, 2, 2, 2, 3]
     assert (two.index, two.metadata, episodes) == ((one.index.stream, 1), ("session", 3), [(5, 5)])
-    assert one.next_value == two.steps.value[0]
+    assert one.next_value == pytest.approx(two.steps.value[0])
 
 
 def test_a_time_limit_bootstraps_from_the_true_last_observation_with_its_memory(configure):
     policy, worker = start(configure({"policy": "lstm", "env_args": {"time_limit": True}}))
     steps = worker.collect().fragments[0].steps
     assert np.flatnonzero(steps.truncated).tolist() == [4] and not steps.terminated.any()
-    assert steps.final_value[4] == pytest.approx(from_the_start(policy, range(6)).value[0, -1].item(), rel=1e-4)
+    assert steps.final_value[4] == pytest.approx(policy.values(*from_the_start(policy, 6))[0][0, -1], rel=1e-4)
     assert steps.final_value[4] != pytest.approx(steps.value[5], rel=0.01)
+
+
+def test_values_worked_out_in_stretches_equal_those_of_one_step_at_a_time(configure):
+    settings = {"policy": "lstm", "env": "CartPole-v1", "env_args": {"max_episode_steps": 14}, "fragment_length": 16}
+    policy, worker = start(configure(settings), envs=8)
+    fragments = [worker.collect() for _ in range(2)][1].fragments
+    assert any(one.steps.truncated.any() for one in fragments)
+    for _, _, (_, state), steps, _ in fragments:
+        state = torch.tensor(state)[None]
+        for seen, first, stored in zip(steps.observation["observation"], steps.first, steps.value):
+            value, state = policy.values({"observation": seen[None, None]}, np.array([[first]]), state)
+            assert stored == pytest.approx(value.item(), abs=1e-7)
 
 
 def test_the_reference_keeps_its_own_memory_across_fragments(configure):
@@ -47,8 +58,8 @@ def test_the_reference_keeps_its_own_memory_across_fragments(configure):
     reference = build_policy(configure(settings, seed=1))
     _, worker = start(configure(settings), reference=reference)
     worker.collect()
-    stored = nested.to_torch(worker.collect().fragments[0].steps.reference[0])
-    torch.testing.assert_close(stored, from_the_start(reference, range(16)).odds[0][0, 8:], atol=1e-6, rtol=0)
+    stored = worker.collect().fragments[0].steps.reference[0]
+    assert stored == pytest.approx(reference.odds(*from_the_start(reference, 16))[0][0][0, 8:], abs=1e-6)
 
 
 @pytest.mark.parametrize("fault", ["raise", "nan reward", "nan observation", "wrong shape"])

@@ -13,12 +13,11 @@ from safetensors.numpy import load_file, save_file
 from sapwood.config.control import NetworkConfig
 from sapwood.control import nested
 from sapwood.control.networks import BUILT_IN
-from sapwood.control.policy import Policy
+from sapwood.control.policy import Arrays, Policy, one_step
 from sapwood.errors import ConfigError
 
 FORMAT = 1
 WEIGHTS, SETTINGS = "model.safetensors", "policy.json"
-Arrays = dict[str, np.ndarray]
 
 
 class Agent:
@@ -53,7 +52,7 @@ class Agent:
     def act(self, observation: Any) -> Any:
         arrays = self.policy.inputs.blank(1)
         self.policy.inputs.write(observation, arrays, 0)
-        odds, _, self.state = self.policy.step(arrays, np.array([self.first]), self.state)
+        odds, self.state = self.policy.odds(one_step(arrays), np.array([[self.first]]), self.state)
         self.first = False
         return self.policy.actions.for_envs(self.policy.actions.sample(odds, self.random, self.temperature))[0]
 

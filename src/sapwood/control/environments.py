@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import partial
 from inspect import signature
 from math import isfinite
 from typing import Any, NamedTuple
@@ -22,10 +23,10 @@ def make_env(config: ControlConfig, render: bool = False) -> gymnasium.Env:
     name = config.env
     # Gymnasium's own `package:Id-v0` differs from `package:function` in that an id is no Python name.
     is_id = isinstance(name, str) and ".py:" not in name and not (":" in name and name.split(":")[-1].isidentifier())
-    make, arguments = (gymnasium.make, [name]) if is_id else (load_code(name, "control.env"), [])
+    make: Any = partial(gymnasium.make, str(name)) if is_id else load_code(name, "control.env")
     try:
         asks = render and (is_id or "render_mode" in signature(make).parameters)
-        env = make(*arguments, **config.env_args | ({"render_mode": "rgb_array"} if asks else {}))
+        env = make(**config.env_args | ({"render_mode": "rgb_array"} if asks else {}))
     except gymnasium.error.UnregisteredEnv as error:
         hint = "If a package registers it, write package:Id, as in minigrid:MiniGrid-Empty-5x5-v0."
         raise ConfigError(f"control.env: {error} {hint}") from error

@@ -14,7 +14,7 @@ from sapwood.control.environments import CRASHES_IN_A_ROW, describe, make_env
 from sapwood.control.policy import Policy
 from sapwood.errors import ConfigError, RunError, SapwoodError, import_extra
 
-VIDEO_OPTIONS = {
+VIDEO_OPTIONS: dict[str, dict[str, Any]] = {
     ".mp4": {"macro_block_size": 2},
     ".gif": {
         "codec": "gif",

@@ -49,7 +49,7 @@ class Fragment(NamedTuple):
     index: FragmentIndex  # type: ignore[assignment]
     metadata: FragmentMetadata
     state: Any
-    """The policy's recurrent state before the first step."""
+    """The actor's and the critic's recurrent states before the first step."""
     steps: StepRecord
     next_value: float
     """The value of the observation after the last step."""

@@ -4,8 +4,10 @@ Resetting the state between steps would take a call for every step. Instead the 
 and the pieces, padded at their ends, run side by side as one batch.
 """
 
-from typing import Literal
+from functools import lru_cache
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -40,39 +42,59 @@ class Memory(nn.Module):
         state = state.masked_fill(first[:, :1, None], 0)
         if steps == 1:
             return self._step(nn.functional.pad(inputs[:, 0], (0, 1)), state)
-
-        starts = first.clone()
-        starts[:, 0] = True
-        piece = starts.flatten().cumsum(0) - 1
-        position = torch.arange(rows * steps, device=first.device) - starts.flatten().nonzero()[piece, 0]
-        # The fused kernels are compiled for each shape, so sizes are rounded up to keep the shapes few.
-        length, pieces = _round_up(int(position.max()) + 1), _round_up(int(piece[-1]) + 1)
-        if length * pieces > MOST_PADDING * rows * steps:  # one long episode among many short ones
+        layout = _layout(first.cpu().numpy().tobytes(), steps, first.device)
+        if not layout:
             early, state = self(inputs[:, : steps // 2], first[:, : steps // 2], state)
             late, state = self(inputs[:, steps // 2 :], first[:, steps // 2 :], state)
             return torch.cat([early, late], 1), state
 
-        inputs = nn.functional.pad(inputs, (0, 1))
-        places = position * pieces + piece
-        padded = inputs.new_zeros(length * pieces, inputs.shape[-1])
-        padded[:, -1] = 1
-        padded = padded.index_copy(0, places, inputs.flatten(0, 1)).view(length, pieces, -1)
-        start = state.new_zeros(state.shape[1], pieces, state.shape[2])
-        start[:, piece[::steps]] = state.transpose(0, 1)
-
-        outputs, end = self.rnn(padded, start.split(1) if self.is_lstm else start)
-        outputs = outputs.flatten(0, 1).index_select(0, places).view(rows, steps, -1)
-        cell = [end[1][0, piece[steps - 1 :: steps]]] if self.is_lstm else []
-        return outputs, torch.stack([outputs[:, -1], *cell], 1)
+        length, pieces, _ = layout.padding.shape
+        padded = inputs.new_zeros(length * pieces, inputs.shape[-1]).index_copy_(0, layout.places, inputs.flatten(0, 1))
+        padded = torch.cat([padded.view(length, pieces, -1), layout.padding], -1)
+        start = state.new_zeros(state.shape[1], 1, pieces, state.shape[2])
+        start = start.index_copy_(2, layout.first_pieces, state.transpose(0, 1)[:, None])
+        outputs, end = self.rnn(padded, start.unbind() if self.is_lstm else start[0])
+        outputs = outputs.flatten(0, 1).index_select(0, layout.places).view(rows, steps, -1)
+        if not self.is_lstm:
+            return outputs, outputs[:, -1:]
+        return outputs, torch.stack([outputs[:, -1], end[1][0].index_select(0, layout.last_pieces)], 1)
 
     def _step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """One step while acting, where a cell costs a fraction of the fused call."""
-        weights = self.rnn.all_weights[0]
+        rnn: Any = self.rnn
+        weights = rnn.weight_ih_l0, rnn.weight_hh_l0, rnn.bias_ih_l0, rnn.bias_hh_l0
         if self.is_lstm:
             state = torch.stack(torch.lstm_cell(inputs, state.unbind(1), *weights), 1)
         else:
             state = torch.gru_cell(inputs, state[:, 0], *weights)[:, None]
         return state[:, :1], state
+
+
+class Layout(NamedTuple):
+    padding: Tensor
+    """[length, pieces, 1], and 1 where there is no step."""
+    places: Tensor
+    """Where each step of each row lies in the flattened [length, pieces]."""
+    first_pieces: Tensor
+    last_pieces: Tensor
+
+
+@lru_cache(maxsize=16)  # the actor and the critic ask for the same, and so does each epoch if batches are few
+@torch.inference_mode(False)
+def _layout(first: bytes, steps: int, device: torch.device) -> Layout | None:
+    """None where one long episode among many short ones would make it mostly padding."""
+    starts = np.frombuffer(first, bool).copy()
+    starts[::steps] = True
+    piece = starts.cumsum() - 1
+    position = np.arange(len(starts)) - starts.nonzero()[0][piece]
+    # The fused kernels are compiled for each shape, so sizes are rounded up to keep the shapes few.
+    length, pieces = _round_up(int(position.max()) + 1), _round_up(int(piece[-1]) + 1)
+    if length * pieces > MOST_PADDING * len(starts):
+        return None
+    padding = np.ones((length, pieces, 1), np.float32)
+    padding[position, piece] = 0
+    arrays = padding, position * pieces + piece, piece[::steps], piece[steps - 1 :: steps]
+    return Layout(*(torch.as_tensor(array, device=device) for array in arrays))
 
 
 def _round_up(size: int) -> int:

@@ -7,6 +7,8 @@ import numpy as np
 import optree
 import torch
 
+tree_map: Callable[..., Any] = optree.tree_map
+
 
 def stack(items: Sequence[Any]) -> Any:
     """Join items of one structure along a new first axis. Numbers become an array, and strings a list."""
@@ -16,7 +18,7 @@ def stack(items: Sequence[Any]) -> Any:
             return torch.stack(leaves)
         return np.array(leaves) if isinstance(leaves[0], np.ndarray | np.generic | int | float) else list(leaves)
 
-    return optree.tree_map(join, *items)
+    return tree_map(join, *items)
 
 
 def slice(data: Any, start: int | None, end: int | None, dim: int = 0) -> Any:
@@ -37,9 +39,9 @@ def detach(data: Any) -> Any:
 
 
 def _map(function: Callable[[Any], Any], data: Any, kind: Any = np.ndarray | torch.Tensor) -> Any:
-    return optree.tree_map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, data)
+    return tree_map(lambda leaf: function(leaf) if isinstance(leaf, kind) else leaf, data)
 
 
 def _writable(leaf: np.ndarray | torch.Tensor) -> np.ndarray | torch.Tensor:
     """Torch takes neither read-only arrays nor flipped ones."""
-    return np.require(leaf, requirements="CW") if isinstance(leaf, np.ndarray) else leaf
+    return np.require(leaf, requirements=["C", "W"]) if isinstance(leaf, np.ndarray) else leaf

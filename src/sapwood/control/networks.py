@@ -2,6 +2,7 @@
 
 from functools import partial
 from itertools import pairwise
+from math import prod
 from typing import Any, Literal, get_args
 
 import torch
@@ -23,15 +24,13 @@ class Network(nn.Module):
 
     def __init__(self, shapes: Shapes, config: NetworkConfig, kind: Kind) -> None:
         super().__init__()
-        self.names = list(shapes)
-        self.encoders = nn.ModuleList(
-            _convolutions(*shape) if len(shape) == 3 and kind != "mlp" else nn.Flatten() for shape in shapes.values()
-        )
-        width = sum(encoder(torch.zeros(1, *shape)).numel() for encoder, shape in zip(self.encoders, shapes.values()))
+        self.images = [name for name, shape in shapes.items() if len(shape) == 3 and kind != "mlp"]
+        self.vectors = [name for name in shapes if name not in self.images]
+        self.encoders = nn.ModuleList(_convolutions(*shapes[name]) for name in self.images)
+        width = IMAGE_FEATURES * len(self.images) + sum(prod(shapes[name]) for name in self.vectors)
         self.memory = Memory(width, config.memory_size, kind) if kind in ("lstm", "gru") else None
-        self.dense = nn.Sequential()
-        for sizes in pairwise([config.memory_size if self.memory else width, *config.hidden_sizes]):
-            self.dense.extend(nn.Sequential(nn.Linear(*sizes), nn.Tanh()))
+        widths = [config.memory_size if self.memory else width, *config.hidden_sizes]
+        self.dense = nn.ModuleList(nn.Linear(*sizes) for sizes in pairwise(widths))
         for layer in self.modules():
             if isinstance(layer, nn.Linear | nn.Conv2d):
                 nn.init.orthogonal_(layer.weight, 2**0.5)
@@ -41,12 +40,16 @@ class Network(nn.Module):
         return self.memory.initial_state(rows) if self.memory else None
 
     def forward(self, inputs: dict[str, Tensor], first: Tensor, state: Any) -> tuple[Tensor, Any]:
-        encoded = [encoder(inputs[name].flatten(0, 1)) for name, encoder in zip(self.names, self.encoders)]
+        encoded = [inputs[name].flatten(2) for name in self.vectors]
+        for name, encoder in zip(self.images, self.encoders):
+            encoded.append(encoder(inputs[name].flatten(0, 1)).view(*first.shape, -1))
         features = torch.cat(encoded, -1) if len(encoded) > 1 else encoded[0]
-        if self.memory:
-            features, state = self.memory(features.unflatten(0, first.shape), first, state)
-            features = features.flatten(0, 1)
-        return self.dense(features).unflatten(0, first.shape), state
+        if memory := self.memory:
+            features, state = memory(features, first, state)
+        features = features.flatten(0, 1)
+        for layer in self.dense:
+            features = layer(features).tanh_()
+        return features.view(*first.shape, -1), state
 
 
 class Stateless(nn.Module):

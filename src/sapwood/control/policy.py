@@ -1,6 +1,6 @@
 """A policy: inputs, the actor's and the critic's networks, and the heads that read actions and a value from them."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,19 +9,13 @@ from torch import Tensor, nn
 
 from sapwood.config.control import NetworkConfig
 from sapwood.control import nested
-from sapwood.control.actions import Actions, Parts, small_layer
+from sapwood.control.actions import Actions, small_layer
 from sapwood.control.moments import RunningMoments
 from sapwood.control.networks import build_network
 from sapwood.control.spaces import Inputs
 from sapwood.errors import ConfigError, SapwoodError
 
-
-class Output(NamedTuple):
-    odds: Any
-    """The distribution over each part of the action space."""
-    value: Any
-    """In the units of `Policy.returns`."""
-    state: Any
+Arrays = dict[str, np.ndarray]
 
 
 class Policy(nn.Module):
@@ -31,13 +25,13 @@ class Policy(nn.Module):
         self.inputs = Inputs(observation_space, config.normalize_observations)
         self.returns = RunningMoments()
         try:
-            copies = 1 if config.share_network else 2
-            self.networks: Any = nn.ModuleList(build_network(self.inputs.shapes, config) for _ in range(copies))
+            self.actor = build_network(self.inputs.shapes, config)
+            self.own_critic = None if config.share_network else build_network(self.inputs.shapes, config)
             self._make_repeatable()
-            blank = nested.to_torch(self.inputs.blank(2, 3))
-            features, _ = self._features(blank, torch.zeros(2, 3, dtype=torch.bool), self.initial_state(2))
-            if features[0].shape[:-1] != (2, 3):
-                raise ValueError(f"it must give one vector for each observation, not shape {features[0].shape[2:]}")
+            blank = self.inputs.blank(2, 3), np.zeros((2, 3), bool)
+            features, _ = self._features(self.actor, *blank, self.initial_state(2))
+            if features.shape[:-1] != (2, 3):
+                raise ValueError(f"it must give one vector for each observation, not shape {features.shape[2:]}")
         except SapwoodError:
             raise
         except Exception as error:
@@ -45,8 +39,8 @@ class Policy(nn.Module):
                 f"control.policy: on inputs of shapes {self.inputs.shapes}, the network failed with "
                 f"{type(error).__name__}: {error}"
             ) from error
-        self.actions = Actions(features[0].shape[-1], action_space)
-        self.value = small_layer(features[0].shape[-1], 1)
+        self.actions = Actions(features.shape[-1], action_space)
+        self.value = small_layer(features.shape[-1], 1)
 
     def _make_repeatable(self) -> None:
         """With dropout or batch statistics, a replay would not match the acting."""
@@ -56,30 +50,36 @@ class Policy(nn.Module):
                 layer.train().dropout = 0.0  # cuDNN has no backward pass outside training mode
 
     @property
+    def critic(self) -> nn.Module:
+        return self.actor if self.own_critic is None else self.own_critic
+
+    @property
     def device(self) -> torch.device:
         return self.returns.mean.device
 
     def initial_state(self, rows: int) -> Any:
-        return nested.to_torch(tuple(network.initial_state(rows) for network in self.networks), self.device)
-
-    def forward(self, observations: dict[str, Tensor], first: Tensor, state: Any) -> Output:
-        """Observations and `first`, which marks the starts of episodes, are shaped [rows, steps, ...]."""
-        features, state = self._features(observations, first, state)
-        return Output(self.actions(features[0]), self.value(features[-1])[..., 0], state)
-
-    def _features(self, observations: dict[str, Tensor], first: Tensor, state: Any) -> tuple[Parts, Any]:
-        inputs = self.inputs(observations)
-        features, state = zip(*(network(inputs, first, own) for network, own in zip(self.networks, state)))
-        return features, state
+        """Of the actor or of the critic."""
+        return nested.to_torch(self.actor.initial_state(rows), self.device)
 
     @torch.inference_mode()
-    def step(self, observations: dict[str, np.ndarray], first: np.ndarray, state: Any) -> Output:
-        """One step for each row. The odds and the values are arrays, the values in the units of the reward."""
+    def odds(self, observations: Arrays, first: np.ndarray, state: Any) -> tuple[tuple[np.ndarray, ...], Any]:
+        """The distribution over each part of the action space, and the actor's next state.
+
+        Observations and `first`, which marks the starts of episodes, are shaped [rows, steps, ...].
+        """
+        features, state = self._features(self.actor, observations, first, state)
+        return tuple(part.cpu().numpy() for part in self.actions(features)), state
+
+    @torch.inference_mode()
+    def values(self, observations: Arrays, first: np.ndarray, state: Any) -> tuple[np.ndarray, Any]:
+        """In the units of the reward, with the critic's next state. The value head works in those of `returns`."""
+        features, state = self._features(self.critic, observations, first, state)
+        return (self.returns.mean + self.returns.std * self.value(features)[..., 0]).cpu().numpy(), state
+
+    def _features(self, network: nn.Module, observations: Arrays, first: np.ndarray, state: Any) -> tuple[Tensor, Any]:
         device = self.device
-        tensors = {name: torch.from_numpy(part[:, None]).to(device) for name, part in observations.items()}
-        odds, value, state = self(tensors, torch.from_numpy(first[:, None]).to(device), state)
-        value = torch.addcmul(self.returns.mean, value, self.returns.std)
-        return Output(tuple(part.cpu().numpy()[:, 0] for part in odds), value.cpu().numpy()[:, 0], state)
+        inputs = self.inputs({name: torch.from_numpy(part).to(device) for name, part in observations.items()})
+        return network(inputs, torch.from_numpy(first).to(device), state)
 
     @torch.no_grad()
     def observe_returns(self, returns: Tensor) -> None:
@@ -89,6 +89,11 @@ class Policy(nn.Module):
         self.value.weight *= std / self.returns.std
         self.value.bias.copy_(self.returns.normalize(mean + std * self.value.bias))
 
-    def arrays(self) -> dict[str, np.ndarray]:
+    def arrays(self) -> Arrays:
         """A copy of the weights."""
         return {name: tensor.numpy(force=True).copy() for name, tensor in self.state_dict().items()}
+
+
+def one_step(observations: Arrays) -> Arrays:
+    """One observation for each row, with an axis for time."""
+    return {name: part[:, None] for name, part in observations.items()}

@@ -82,7 +82,9 @@ class Inputs(nn.Module):
 
     def __init__(self, space: Space, normalize: bool) -> None:
         super().__init__()
-        self.parts = {part_name(keys): (keys, part) for keys, part in parts(space) if isinstance(part, NUMERIC)}
+        self.parts: dict[str, tuple[Keys, Any]] = {
+            part_name(keys): (keys, part) for keys, part in parts(space) if isinstance(part, NUMERIC)
+        }
         others = {part_name(keys): part for keys, part in parts(space) if not isinstance(part, NUMERIC)}
         self.left_out = list(others)
         if not self.parts or not all(isinstance(part.sample(), str) for part in others.values()):

@@ -1,6 +1,7 @@
 """The loop of a control run: collect fragments, update, report, evaluate and save."""
 
 from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass, field
 from statistics import fmean
@@ -9,21 +10,23 @@ from typing import Any
 
 import torch
 from safetensors.numpy import load_file, save_file
+from torch import nn
 
 from sapwood.config.schema import Config
 from sapwood.control import nested
-from sapwood.control.agent import Arrays, load_saved, write_policy
+from sapwood.control.agent import load_saved, write_policy
 from sapwood.control.buffer import FragmentBuffer
 from sapwood.control.environments import Environments, make_env
 from sapwood.control.evaluation import measure
 from sapwood.control.fragments import Episode, Fragment, FragmentMetadata, Weights
 from sapwood.control.manager import RolloutManager
-from sapwood.control.policy import Policy
+from sapwood.control.policy import Arrays, Policy
 from sapwood.control.ppo import Learner
 from sapwood.control.settings import checked, reuse_rules
 from sapwood.control.worker import MakeWorker
 from sapwood.errors import ConfigError, RunError
 from sapwood.learn.checkpoints import Checkpoint, Checkpoints, replacing
+from sapwood.model.hardware import choose_device
 from sapwood.monitor import Monitor
 from sapwood.monitor.session import session_id
 from sapwood.monitor.stats import MovingStat
@@ -55,17 +58,22 @@ def build_policy(config: Config) -> Policy:
         Environments(control, [make_env(control)], policy.inputs, config.seed).close()
     except RunError as error:
         raise ConfigError(f"control.env: {error}") from error
-    return policy.to(pick_device(config.device))
+    return policy.to(choose_device(config.device))
 
 
 @contextmanager
-def threads_for(policy: Policy) -> Iterator[None]:
-    """Small products take longer to share out among threads than to compute."""
+def threads_for(policy: Policy) -> Iterator[Executor | None]:
+    """Small products take longer to share out than to compute, so a second core is better spent on the critic."""
     before = torch.get_num_threads()
-    if sum(parameter.numel() for parameter in policy.parameters()) < SMALL_NETWORK:
-        torch.set_num_threads(1)
+    if policy.device.type != "cpu" or sum(parameter.numel() for parameter in policy.actor.parameters()) > SMALL_NETWORK:
+        yield None
+        return
+    # Dense layers alone spend their time in Python, where two threads only wait for each other.
+    worthwhile = before > 1 and any(isinstance(layer, nn.RNNBase | nn.Conv2d) for layer in policy.modules())
+    torch.set_num_threads(1)
     try:
-        yield
+        with ThreadPoolExecutor(1) as helper:
+            yield helper if worthwhile else None
     finally:
         torch.set_num_threads(before)
 
@@ -96,7 +104,7 @@ class Run:
             monitor.note(f"The policy does not read text, so it will not see: {', '.join(left_out)}.")
         memory = control.buffer_gb * 2**30
         with (
-            threads_for(self.policy),
+            threads_for(self.policy) as self.helper,
             RolloutManager(control, [config.seed, self.step], self.policy.device, make_worker) as self.manager,
             FragmentBuffer(
                 config.output / ".fragments", self.session, reuse_rules(config), config.buffer.capacity, memory
@@ -130,7 +138,7 @@ class Run:
         with self.timer("update"):
             batch_bytes = self.buffer.in_memory / len(fragments) * control.batch_size / control.fragment_length
             prefetch = 2 if self.buffer.on_disk or batch_bytes > PREFETCH_BYTES else 0
-            figures = self.learner.update(self.step, fragments, self.buffer.load, prefetch)
+            figures = self.learner.update(self.step, fragments, self.buffer.load, prefetch, self.helper)
             if control.normalize_observations and self.step > control.value_warmup_steps:
                 self._observe(fragments)
         progress.recent = (progress.recent + episodes)[-max(RECENT_EPISODES, len(episodes)) :]
@@ -207,12 +215,3 @@ class Run:
         self.learner.restore_optimizer(nested.to_torch(load_file(checkpoint.path / "optimizer.safetensors")))
         files = {name: checkpoint.path / f"{name}.safetensors" for name in ("reference", "best")}
         self.kept = {name: load_file(file) for name, file in files.items() if file.exists()}
-
-
-def pick_device(name: str) -> torch.device:
-    try:
-        return torch.empty(
-            0, device=("cuda" if torch.cuda.is_available() else "cpu") if name == "auto" else name
-        ).device
-    except (RuntimeError, AssertionError) as error:
-        raise ConfigError(f"device: {name!r} is not available. Use auto, cpu, cuda or cuda:N.") from error

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
-import optree
 import torch
 
 from sapwood.config.control import ControlConfig
 from sapwood.control import nested
 from sapwood.control.environments import Environments, make_env
 from sapwood.control.fragments import Collected, Fragment, FragmentIndex, StepRecord, Weights
-from sapwood.control.policy import Policy
+from sapwood.control.policy import Arrays, Policy, one_step
 
 
 class Worker(Protocol):
@@ -31,15 +30,17 @@ MakeWorker = Callable[[ControlConfig, int, int], Worker]
 
 
 class RolloutWorker:
+    """Only the actor runs at every step. The critic and the reference follow, over many steps in one call."""
+
     def __init__(self, config: ControlConfig, envs: int, seed: int, device: torch.device | str = "cpu") -> None:
         made = [make_env(config) for _ in range(envs)]
-        self.length = config.fragment_length
+        self.length, self.longest_stretch = config.fragment_length, max(1, 4 * config.batch_size // envs)
         self.policy = Policy(made[0].observation_space, made[0].action_space, config).to(device)
         self.reference: Policy | None = None
         self.envs = Environments(config, made, self.policy.inputs, seed)
         self.random = np.random.default_rng([seed, 1])
         self.streams = [f"{seed:x}-{row}" for row in range(envs)]
-        self.state = self.reference_state = self.policy.initial_state(envs)
+        self.actor_state, self.critic_state, self.reference_state = (self.policy.initial_state(envs) for _ in range(3))
         self.number = 0
 
     def set_weights(self, weights: Weights) -> None:
@@ -49,42 +50,56 @@ class RolloutWorker:
             self.reference = deepcopy(self.policy)
             self.reference.load_state_dict(nested.to_torch(weights.reference))
 
-    @torch.inference_mode()
     def collect(self) -> Collected:
-        envs, start = self.envs, optree.tree_map(np.copy, nested.to_numpy(self.state))
-        records, odds, crashed = nested.stack([self._step() for _ in range(self.length)])
-        logprob = self.policy.actions.logprob(*nested.to_torch((odds, records.action)))
-        leaves, structure = optree.tree_flatten(records._replace(logprob=logprob.numpy()))
-        next_values = self.policy.step(envs.observations, envs.first, self.state).value
-        fragments = [
-            Fragment(
-                FragmentIndex(self.streams[row], self.number),
-                self.metadata,
-                optree.tree_map(lambda part, row=row: part[row], start),
-                structure.unflatten(leaf[:, row].copy() for leaf in leaves),
-                float(next_values[row]),
-            )
-            for row in np.flatnonzero(~crashed.any(0))
-        ]
-        collected = Collected(fragments, envs.episodes, envs.crashes)
+        envs, start = self.envs, nested.tree_map(np.copy, nested.to_numpy((self.actor_state, self.critic_state)))
+        stretches, crashed, left = [], np.zeros_like(envs.first), self.length
+        while left:
+            stretches.append(self._stretch(min(left, self.longest_stretch), crashed))
+            left -= stretches[-1].first.shape[1]
+        next_values = self._peek(envs.observations, envs.first)
+
+        def fragment(row: int) -> Fragment:
+            steps = nested.tree_map(lambda *parts: np.concatenate([part[row] for part in parts]), *stretches)
+            state = nested.tree_map(lambda part: part[row], start)
+            index = FragmentIndex(self.streams[row], self.number)
+            return Fragment(index, self.metadata, state, steps, float(next_values[row]))
+
+        collected = Collected([fragment(row) for row in np.flatnonzero(~crashed).tolist()], envs.episodes, envs.crashes)
         self.number, envs.episodes, envs.crashes = self.number + 1, [], []
         return collected
 
     def close(self) -> None:
         self.envs.close()
 
-    def _step(self) -> tuple[StepRecord, Any, np.ndarray]:
-        observation, first, episode = self.envs.observations, self.envs.first, self.envs.episode
-        odds, value, self.state = self.policy.step(observation, first, self.state)
-        reference = None
-        if self.reference:
-            reference, _, self.reference_state = self.reference.step(observation, first, self.reference_state)
-        action = self.policy.actions.sample(odds, self.random)
-        reward, terminated, truncated, crashed, last = self.envs.step(self.policy.actions.for_envs(action))
-        final_value = np.zeros_like(value)
-        if last:
-            final_value[truncated] = self.policy.step(last, np.zeros_like(first), self.state).value[truncated]
-        record = StepRecord(
-            observation, first, episode, action, None, value, reference, reward, terminated, truncated, final_value
+    def _stretch(self, most: int, crashed: np.ndarray) -> StepRecord:
+        """Steps up to the next time limit, since the critic must see that last observation with its state there."""
+        envs, actions, taken = self.envs, self.policy.actions, []
+        for _ in range(most):
+            seen = envs.observations, envs.first, envs.episode
+            odds, self.actor_state = self.policy.odds(
+                one_step(envs.observations), envs.first[:, None], self.actor_state
+            )
+            odds = tuple(part[:, 0] for part in odds)
+            action = actions.sample(odds, self.random)
+            outcome = envs.step(actions.for_envs(action))
+            taken.append((*seen, action, odds, outcome.reward, outcome.terminated, outcome.truncated))
+            crashed |= outcome.crashed
+            if outcome.last_observations:
+                break
+        observation, first, episode, action, odds, reward, terminated, truncated = nested.tree_map(
+            lambda *steps: np.array(steps).swapaxes(0, 1), *taken
         )
-        return record, odds, crashed
+        logprob = actions.logprob(*nested.to_torch((odds, action))).numpy()
+        value, self.critic_state = self.policy.values(observation, first, self.critic_state)
+        reference, final_value = None, np.zeros_like(value)
+        if self.reference:
+            reference, self.reference_state = self.reference.odds(observation, first, self.reference_state)
+        if last := outcome.last_observations:
+            final_value[:, -1] = outcome.truncated * self._peek(last, np.zeros_like(crashed))
+        return StepRecord(
+            observation, first, episode, action, logprob, value, reference, reward, terminated, truncated, final_value
+        )
+
+    def _peek(self, observations: Arrays, first: np.ndarray) -> np.ndarray:
+        """The values of one more step, which the critic does not remember."""
+        return self.policy.values(one_step(observations), first[:, None], self.critic_state)[0][:, 0]
