@@ -64,6 +64,14 @@ def validate(schema: type[Model], settings: Mapping[str, Any], folder: Path | No
         raise ConfigError(*(place + problem for problem in _problems(error))) from None
 
 
+def with_changes(config: Config, **changes: Any) -> Config:
+    """A copy, unchecked. A mapping changes some keys of a section."""
+    for key, change in changes.items():
+        if isinstance(change, dict):
+            changes[key] = getattr(config, key).model_copy(update=change)
+    return config.model_copy(update=changes)
+
+
 def _problems(error: ValidationError) -> Iterator[str]:
     for detail in error.errors():
         key = ".".join(str(part) for part in detail["loc"] if isinstance(part, int) or part.isidentifier())

@@ -14,7 +14,8 @@ MAY_CHANGE = (
     *("output", "mode", "device", "precision", "trust_remote_code", "cluster*", "sampler*", "monitor.*", "eval.*"),
     *("train.steps", "train.epochs", "train.tokens_per_pass", "train.save_every", "train.keep_checkpoints"),
     *("rollout.memory_gb", "rollout.on_failure", "buffer.capacity", "buffer.keep_steps", "buffer.max_refills"),
-    *("control.total_steps", "control.workers", "*timeout", "*retries", "*concurrency", "*url", "*api_key*"),
+    *("control.total_steps", "control.workers", "control.buffer_gb", "control.eval_episodes"),
+    *("*isolate", "*token_env", "*timeout", "*retries", "*concurrency", "*url", "*api_key*"),
     # The rows themselves are compared, so their files may move.
     *("data.train*", "data.eval*", "data.demonstrations*"),
 )
@@ -41,8 +42,9 @@ def check_resume(config: Config) -> None:
         raise ConfigError(*problems)
 
 
-def save_config(config: Config) -> None:
-    check_resume(config)
+def save_config(config: Config, checked: bool = False) -> None:
+    if not checked:
+        check_resume(config)
     config.output.mkdir(parents=True, exist_ok=True)
     partial = config.output / f".config-{config.mode}.yaml"
     YAML().dump(resolved(config), partial)

@@ -12,7 +12,7 @@ from sapwood.config.cluster import ClusterConfig
 from sapwood.config.control import ControlConfig
 from sapwood.config.curate import DataProcessorConfig
 from sapwood.config.data import DataConfig
-from sapwood.config.judges import JudgeConfig
+from sapwood.config.judges import Judges
 from sapwood.config.monitor import MonitorConfig
 from sapwood.config.remote import RemoteSamplerConfig
 from sapwood.config.training import BufferConfig, EvalConfig, RolloutConfig, SynchronizerConfig, TrainConfig
@@ -34,7 +34,7 @@ class Config(Section):
     trust_remote_code: bool = False
     """Allow the model's repository to run its own Python code."""
     data: DataConfig = Field(default_factory=DataConfig)
-    judges: list[JudgeConfig] = Field(default_factory=list)
+    judges: Judges = Field(default_factory=list)
     rollout: RolloutConfig = Field(default_factory=RolloutConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
@@ -65,5 +65,10 @@ class Config(Section):
             )
         if self.buffer.capacity < train.prompts_per_step:
             yield f"buffer.capacity: a step needs {train.prompts_per_step} groups (train.prompts_per_step). Raise it."
+        if (bound := self.buffer.max_staleness) is not None and bound < self.synchronizer.lag:
+            yield (
+                f"buffer.max_staleness: with this synchronizer a batch is up to {self.synchronizer.lag} versions old, "
+                f"so {bound} would drop it. Raise it, or lower sync_interval or sync_offset."
+            )
         if train.offline and self.mode == "explore":
             yield f"mode: {train.algorithm} samples nothing, so there is nothing to explore. Remove mode."

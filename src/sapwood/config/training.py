@@ -59,6 +59,11 @@ class SynchronizerConfig(Section):
     sync_offset: NonNegativeInt = 0
     """Steps by which sampling runs ahead of training."""
 
+    @property
+    def lag(self) -> int:
+        """The most weight versions by which a batch is behind when it is trained on."""
+        return self.sync_interval - 1 + self.sync_offset
+
 
 class TrainConfig(Section):
     algorithm: AlgorithmName = "grpo"
@@ -113,6 +118,8 @@ class TrainConfig(Section):
     """Rows of `data.demonstrations` in a warm-up or `mix` step. By default `prompts_per_step`."""
     mix_weight: Fraction = 0.1
     """`mix`: the share of the loss that imitates `data.demonstrations`."""
+    max_sequence_tokens: PositiveInt | None = None
+    """Leave out demonstrations and pairs that are longer than this, and count them. None is ever cut."""
     lora_rank: PositiveInt | None = None
     """Train a LoRA adapter of this rank on every linear layer, and not the whole model."""
     lora_alpha: PositiveFloat | None = None
@@ -123,6 +130,12 @@ class TrainConfig(Section):
     """Steps between checkpoints. By default, one is saved every ten minutes. The last step is always saved."""
     keep_checkpoints: PositiveInt = 1
     """How many of the latest checkpoints stay on disk."""
+
+    @model_validator(mode="after")
+    def _clip_higher_for_dapo(self) -> Self:
+        if self.algorithm == "dapo" and self.clip_high is None:
+            self.clip_high = 0.28
+        return self
 
     @property
     def offline(self) -> bool:

@@ -22,6 +22,14 @@ class Segment:
     def stop(self) -> int:
         return self.start + len(self.tokens)
 
+    def ancestors(self) -> list["Segment"]:
+        """From the top down, without the empty root."""
+        found, segment = [], self.parent
+        while segment is not None and segment.tokens:
+            found.append(segment)
+            segment = segment.parent
+        return found[::-1]
+
     def walk(self) -> Iterator["Segment"]:
         """This segment and all below it, depth first."""
         stack = [self]

@@ -1,6 +1,6 @@
 """The token tree. A node never changes once it is made, so it is stored once and shared freely."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Literal
@@ -37,6 +37,20 @@ class Node:
     def context(self) -> Tokens:
         """Every token from the root to the end of this node."""
         return tuple(chain.from_iterable(node.tokens for node in self.path()))
+
+
+def graft(context: Tokens, leaves: Iterable[Node], author: Author) -> Node:
+    """A node that ends `context`, hung on the deepest node above `leaves` whose own context begins it."""
+    best, matched = None, 0
+    for leaf in leaves:
+        start = 0
+        for node in leaf.path():
+            if context[start : start + len(node.tokens)] != node.tokens:
+                break
+            start += len(node.tokens)
+            if start > matched:
+                best, matched = node, start
+    return best if best and matched == len(context) else Node(best, context[matched:], author)
 
 
 class TokenTree:

@@ -1,0 +1,3 @@
+from sapwood.cli import main
+
+main()

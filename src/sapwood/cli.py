@@ -1,0 +1,124 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
+
+import json
+import sys
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from sapwood.errors import ConfigError, SapwoodError
+
+if TYPE_CHECKING:
+    from sapwood.trainer import Trainer
+
+app = typer.Typer(
+    help="Reinforcement learning for language models and agents, on one token tree.",
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+serve = typer.Typer(help="Run a model or the data processor as a service.", no_args_is_help=True)
+app.add_typer(serve, name="serve")
+
+Arguments = Annotated[list[str] | None, typer.Argument(metavar="CONFIG [key.path=value]...", show_default=False)]
+ConfigOption = Annotated[Path | None, typer.Option("--config", help="The config, in place of the first argument.")]
+Host = Annotated[str, typer.Option(help="Any address but the loopback needs a token.")]
+Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
+Token = Annotated[str | None, typer.Option(envvar="SAPWOOD_TOKEN", help="What clients must send.")]
+
+
+class Layout(StrEnum):
+    rollouts = "rollouts"
+    sft = "sft"
+    preference = "preference"
+
+
+def _trainer(arguments: list[str] | None, path: Path | None) -> "Trainer":
+    from sapwood.config.load import load_config
+
+    overrides = list(arguments or ())
+    if path is None and not overrides:
+        raise ConfigError("Give a config file, such as examples/quickstart.yaml.")
+    config = load_config(path or overrides.pop(0), overrides)
+    from sapwood.trainer import Trainer
+
+    return Trainer(config)
+
+
+@app.command()
+def run(arguments: Arguments = None, config: ConfigOption = None) -> None:
+    """Train. The same command again resumes."""
+    trainer = _trainer(arguments, config)
+    if trainer.config.mode == "bench":
+        print(json.dumps(trainer.evaluate(), indent=2))
+    else:
+        trainer.fit()
+
+
+@app.command()
+def dev(arguments: Arguments = None, config: ConfigOption = None) -> None:
+    """Check everything that run would use, and write nothing."""
+    _trainer(arguments, config).dev()
+
+
+@app.command("eval")
+def evaluate(
+    arguments: Arguments = None,
+    config: ConfigOption = None,
+    video: Annotated[Path | None, typer.Option(help="Film a control run's episode as .mp4 or .gif.")] = None,
+) -> None:
+    """Print accuracy, pass@k and Best-of-N as JSON, for the trained model if there is one, or for model=NAME."""
+    trained = not any(argument.startswith("model=") for argument in arguments or ())
+    print(json.dumps(_trainer(arguments, config).evaluate(trained=trained, video=video), indent=2))
+
+
+@app.command()
+def curate(arguments: Arguments = None, config: ConfigOption = None) -> None:
+    """Run the task pipeline alone."""
+    if _trainer(arguments, config).curate() is None:
+        raise ConfigError("data_processor.task_pipeline: missing, or it has no dj_config_path or dj_process_desc.")
+
+
+@app.command()
+def view(
+    run_dirs: Annotated[list[Path], typer.Argument(metavar="RUN_DIR [OTHER_RUN_DIR]")],
+    host: Host = "127.0.0.1",
+    port: Port = 8765,
+    token: Token = None,
+) -> None:
+    """Show a run in the browser. A second one is compared with it."""
+    from sapwood.monitor import viewer
+
+    viewer.serve(run_dirs, host, port, token)
+
+
+@app.command()
+def export(run_dir: Path, destination: Path, layout: Layout = Layout.rollouts) -> None:
+    """Write a run's rollouts to a .jsonl or .parquet file."""
+    from sapwood.store.export import export
+
+    print(f"Wrote {export(run_dir, destination, layout.value):,} rows to {destination}")
+
+
+@serve.command()
+def processor(
+    root: Annotated[Path, typer.Option(help="It reads only configs under this folder.")] = Path(),
+    host: Host = "127.0.0.1",
+    port: Port = 5005,
+    token: Token = None,
+) -> None:
+    """The data processor."""
+    from sapwood.curate import service
+
+    service.serve(root, host, port, token)
+
+
+def main() -> None:
+    try:
+        app()
+    except SapwoodError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_status)

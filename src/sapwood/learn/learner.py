@@ -1,0 +1,103 @@
+"""The update: samples in, new weights and figures out."""
+
+from collections.abc import Sequence
+from itertools import groupby
+from threading import Event
+
+import torch
+
+from sapwood.config.schema import Config
+from sapwood.learn.objective import Objective
+from sapwood.learn.optimiser import VALUE_HEAD, Optimiser, learning_rate_factor
+from sapwood.learn.reference import Reference
+from sapwood.learn.samples import Sample
+from sapwood.learn.walk import TreeWalk
+from sapwood.model.hardware import free_bytes
+from sapwood.model.language_model import LanguageModel
+from sapwood.model.loading import load_trainable_model
+
+Figures = dict[str, float | None]
+
+
+class Learner:
+    def __init__(self, config: Config) -> None:
+        self.train = train = config.train
+        self.temperature = 1.0 if train.offline else config.rollout.temperature
+        self.model, originals = load_trainable_model(config)
+        parameters = dict(self.model.network.named_parameters())
+        self.value_head = None
+        if train.algorithm == "ppo":
+            width = self.model.network.get_output_embeddings().weight.shape[1]
+            self.value_head = torch.nn.Linear(width, 1, device=self.model.device)
+            for name, parameter in self.value_head.named_parameters():
+                parameters[VALUE_HEAD + name], originals[VALUE_HEAD + name] = parameter, parameter.data.zero_()
+        self.optimiser = Optimiser(parameters, originals, train)
+        self.reference = Reference(config, self.model) if train.kl_coef or train.algorithm == "dpo" else None
+        self.budget = train.tokens_per_pass or _tokens_per_pass(self.model, sum(w.nbytes for w in originals.values()))
+        self.interrupted = Event()
+        """Set it from another thread to abandon an update."""
+
+    def update(self, samples: Sequence[Sample], step: int, steps: int, own_version: int | None = None) -> Figures:
+        """`own_version` marks the tokens that this model sampled itself with its present weights, if any."""
+        self.model.weights_will_change()
+        objective = self.objective(samples, own_version)
+        factor = learning_rate_factor(self.train, step, steps)
+        for _ in range(self.train.passes):
+            self.backward(samples, objective)
+            grad_norm = self.optimiser.step(factor)
+        figures = self.summarise(objective.sums)
+        return {**figures, "grad_norm": grad_norm, "learning_rate": self.train.learning_rate * factor}
+
+    def loss(self, samples: Sequence[Sample]) -> float:
+        """On held-out samples, with nothing learned."""
+        with torch.no_grad():
+            self.backward(samples, objective := self.objective(samples))
+        return objective.sums["loss"]
+
+    def objective(self, samples: Sequence[Sample], own_version: int | None = None) -> Objective:
+        references = self.reference.logprobs(samples, self.budget, self.temperature) if self.reference else []
+        return Objective(self.train, dict(zip(samples, references)), own_version)
+
+    def backward(self, samples: Sequence[Sample], objective: Objective) -> None:
+        """Add the gradient of these samples' loss to the optimiser's."""
+        paired = self.train.algorithm == "dpo"
+        units = [list(unit) for _, unit in groupby(samples, lambda sample: sample.group if paired else sample)]
+        paths = [[path for sample in unit for path in sample.paths] for unit in units]
+        walk = TreeWalk(self.model, paths, self.budget, self.temperature, self.value_head)
+        for ready in walk.run():
+            if self.interrupted.is_set():
+                raise KeyboardInterrupt
+            members = [sample for index in ready for sample in units[index]]
+            scores = walk.scores[[row for index in ready for row in walk.rows[index]]]
+            loss = objective.loss(members, scores.split([len(sample.advantages) for sample in members]))
+            if loss.requires_grad:
+                loss.backward()
+        objective.sums["tree_tokens"] += walk.tokens
+        objective.sums["flat_tokens"] += sum(path.trained[-1] for unit in paths for path in unit)
+
+    def summarise(self, sums: dict[str, float]) -> Figures:
+        passes, tokens = self.train.passes, int(sums["tokens"])
+        per_token = ("entropy", "clip_share", *(["value_loss"] if self.value_head else []))
+        return {
+            "loss": sums["loss"] / passes,
+            "kl": sums["kl"] / max(tokens, 1),
+            **{name: sums[name] / tokens if tokens else None for name in per_token},
+            "logprob_gap": sums["logprob_gap"] / max(sums["sampled"], 1),
+            "trained_tokens": tokens // passes,
+            **{name: int(sums[name]) // passes for name in ("flat_tokens", "tree_tokens")},
+        }
+
+
+def activation_bytes(model: LanguageModel) -> int:
+    """About what one token holds between the forward and the backward pass."""
+    config = model.config
+    inner = getattr(config, "intermediate_size", None)
+    inner = inner if isinstance(inner, int) else 4 * config.hidden_size
+    return (config.num_hidden_layers * (14 * config.hidden_size + 4 * inner) + config.vocab_size) * model.dtype.itemsize
+
+
+def _tokens_per_pass(model: LanguageModel, trained_bytes: int) -> int:
+    """The largest power of two that fits, up to the size past which passes get no faster."""
+    # Gradients and Adam's two moments are yet to be allocated, and up to three passes are held at once.
+    fitting = (free_bytes(model.device) - 3 * trained_bytes) // (4 * activation_bytes(model))
+    return min(2 ** (max(fitting, 128).bit_length() - 1), 1024 if model.device.type == "cpu" else 16384)

@@ -1,0 +1,121 @@
+"""From a step's judged groups to what the update trains on: credit, weights, and who is left out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from sapwood.config.schema import Config
+from sapwood.errors import RunError
+from sapwood.learn.algorithms import Algorithm, algorithm_of, by_token
+from sapwood.learn.losses import LOSSES
+from sapwood.learn.walk import Path
+from sapwood.records import Group, Item, Node
+
+
+@dataclass(eq=False)
+class Sample:
+    """One item as plain numbers. The lists have an entry for each trained token."""
+
+    group: int
+    reward: float
+    imitated: bool
+    """A demonstration beside or before sampled replies, which takes the SFT loss."""
+    paths: list[Path] = field(default_factory=list)
+    advantages: list[float] = field(default_factory=list)
+    sampler_logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    """Like `sampler_logprobs`, empty for a reply from a dataset."""
+    weight: float = 0.0
+    """Of each token's loss in the loss of the whole step."""
+
+
+def samples_of(groups: Sequence[Group], config: Config, skip_idle: bool = True) -> list[Sample]:
+    """Also records on each item its advantage, or why it is left out."""
+    train, algorithm = config.train, algorithm_of(config.train)
+    sampled, imitated = [], []
+    for group in groups:
+        if any(item.uid.env == "demonstration" for item in group.items):
+            is_aside = group.id < 0  # From `data.demonstrations`, and not the data of SFT or DPO itself.
+            (imitated if is_aside else sampled).extend((item, _sample(item, is_aside)) for item in group.items)
+        else:
+            sampled += [(item, _sample(item, imitated=False)) for item in _credit(group, algorithm)]
+
+    imitation_share = train.mix_weight if sampled and imitated else float(bool(imitated))
+    for part, weighting, share in (
+        (sampled, algorithm.weighting, 1 - imitation_share),
+        (imitated, by_token, imitation_share),
+    ):
+        lengths = [len(sample.advantages) for _, sample in part]
+        for (_, sample), weight in zip(part, weighting(lengths, config.rollout.max_new_tokens)):
+            sample.weight = weight * share
+
+    # The weights above count these samples, so leaving them out changes nothing but the time.
+    only_advantages_count = not (train.kl_coef or train.entropy_coef) and algorithm.loss in LOSSES.values()
+    if skip_idle and algorithm.advantage and only_advantages_count:
+        for item, sample in sampled:
+            if not any(sample.advantages):
+                item.left_out = NO_SIGNAL
+        sampled = [(item, sample) for item, sample in sampled if not item.left_out]
+    return [sample for _, sample in sampled + imitated]
+
+
+NO_SIGNAL = "its advantage is 0"
+
+
+def _credit(group: Group, algorithm: Algorithm) -> list[Item]:
+    """The items that can be trained, with their advantages set."""
+    for item in group.items:
+        if item.left_out == NO_SIGNAL:
+            item.left_out = None  # It still counts in the baseline when a step is redone or a group reused.
+        if item.left_out is None and item.reward is None:
+            failures = "; ".join(f"{name}: {error}" for name, error in item.judger.errors.items())
+            item.left_out = f"it has no score ({failures or 'no judge gave one'})"
+        if item.left_out is None and not item.rollout.num_return_tokens:
+            item.left_out = "the policy wrote nothing"
+    items = [item for item in group.items if item.left_out is None]
+    if algorithm.advantage is None or not items:
+        return items
+    if len(items) == 1 and len(group.items) > 1:
+        items[0].left_out = "no other reply of its group is left to compare it with"
+        return []
+    rewards = torch.tensor([item.reward for item in items], dtype=torch.float64)
+    advantages = torch.as_tensor(algorithm.advantage(rewards))
+    if advantages.shape != rewards.shape or not advantages.isfinite().all():
+        raise RunError(
+            f"train.advantage gave {advantages.tolist()} for the rewards {rewards.tolist()} of {group.task.origin}. "
+            "It must give one finite number for each."
+        )
+    for item, advantage in zip(items, advantages.tolist()):
+        item.advantage = advantage
+    return items
+
+
+def _sample(item: Item, imitated: bool) -> Sample:
+    sample = Sample(item.uid.root_id, item.reward or 0.0, imitated)
+    by_turn = {turn.node: turn.advantage for turn in item.agent.turns if turn.advantage is not None}
+    counted: set[Node] = set()
+    for leaf in item.rollout.leaves:
+        trained: list[int] = []
+        nodes, start = leaf.path(), 0
+        for index, node in enumerate(nodes):
+            if node.author == "policy" and node not in counted:
+                counted.add(node)
+                trained += range(start, start + len(node.tokens))
+                sample.advantages += [by_turn.get(_end_of_reply(nodes, index), item.advantage or 0.0)] * len(
+                    node.tokens
+                )
+                if node.version is not None:
+                    sample.sampler_logprobs += node.logprobs
+                    sample.versions += [node.version] * len(node.tokens)
+            start += len(node.tokens)
+        if trained:
+            sample.paths.append(Path(leaf.context(), trained))
+    return sample
+
+
+def _end_of_reply(nodes: list[Node], index: int) -> Node:
+    """A reply that was paused is several nodes, and its turn names the last."""
+    while index + 1 < len(nodes) and nodes[index + 1].author == "policy":
+        index += 1
+    return nodes[index]

@@ -1,0 +1,123 @@
+"""`sapwood dev`: the real loop for one small step, on the caller's thread, with a report of what it saw."""
+
+import resource
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from sapwood.config.load import with_changes
+from sapwood.config.schema import Config
+from sapwood.errors import DataError, RunError
+from sapwood.loop.placement import place_locally
+from sapwood.loop.preflight import Checked, needs_of
+from sapwood.loop.training import open_loop
+from sapwood.model.codec import Codec
+from sapwood.monitor import Monitor, advice
+from sapwood.monitor.terminal import printable
+from sapwood.records import Group, Item, Task
+from sapwood.store import RunStore
+
+PROMPTS, REPLIES = 2, 8
+# Up to about this many rows, a step of the sampler takes no longer for having more of them.
+FREE_ROWS = 32
+
+
+async def dry_run(checked: Checked, scratch: Path) -> None:
+    config, small = checked.config, _shrunk(checked.config, scratch)
+    with RunStore(":memory:") as store, Monitor(small, small.train.steps or 1, dry=True) as monitor:
+        for warning in checked.warnings:
+            monitor.warn(warning)
+        others: list[Group] = []
+        try:
+            async with open_loop(replace(checked, config=small), store, monitor, place_locally, dry=True) as loop:
+                for step in range(1, loop.schedule.steps + 1):
+                    row, groups = await loop.step(step)
+                if tasks := _other_kinds(checked, groups):
+                    _, others = await loop.keeper.measure(tasks, step)
+        except RunError as error:
+            raise DataError(*_failures([group for group, _ in store.history()]) or [str(error)]) from error
+        if failures := _failures([*(group for group, _ in store.history()), *others]):
+            raise DataError(*failures)
+    _report(checked, small, row, groups)
+    for warning in advice([row], groups, config, patience=1):
+        Console().print(Text(f"Warning: {printable(warning)}", "yellow"))
+
+
+def _shrunk(config: Config, scratch: Path) -> Config:
+    train, warmup = config.train, min(config.train.sft_warmup_steps, 1)
+    return with_changes(
+        config,
+        output=scratch,
+        mode="both",
+        rollout={"group_size": min(config.rollout.group_size, REPLIES), "partial": 0},
+        synchronizer={"sync_interval": 1, "sync_offset": 0},
+        eval={"samples": min(config.eval.samples, 2)},
+        train={
+            "steps": warmup + 1,
+            "sft_warmup_steps": warmup,
+            "prompts_per_step": min(train.prompts_per_step, PROMPTS),
+            "demonstrations_per_step": PROMPTS,
+        },
+    )
+
+
+def _other_kinds(checked: Checked, tried: Sequence[Group]) -> list[Task]:
+    """A held-out row, and a row for each `data_source` that the step did not draw, so that every judge has run."""
+    held_out = checked.tasks.get("eval", [])
+    seen, tasks = {repr(group.task.data_source) for group in tried}, list(held_out[:1])
+    if needs_of(checked.config, "train") == "prompt":
+        for task in (task for split in (checked.tasks["train"], held_out) for task in split):
+            if len(tasks) < 32 and repr(task.data_source) not in seen:
+                seen.add(repr(task.data_source))
+                tasks.append(task)
+    return tasks
+
+
+def _failures(groups: Sequence[Group]) -> list[str]:
+    items = [item for group in groups for item in group.items]
+    judges = (f"{i.data.origin}, judge {name}: {error}" for i in items for name, error in i.judger.errors.items())
+    rollouts = (f"{item.data.origin}: {item.left_out}" for item in items if item.rollout.finish_reason == "failed")
+    return list(dict.fromkeys([*judges, *rollouts]))
+
+
+def _report(checked: Checked, small: Config, row: Mapping[str, float | None], groups: Sequence[Group]) -> None:
+    console, config = Console(highlight=False), checked.config
+    console.print(Text(", ".join(f"data.{split}: {len(tasks):,} rows" for split, tasks in checked.tasks.items())))
+    console.rule(Text(f"{printable(str(groups[0].task.origin))}, with its trained tokens between ⟦ and ⟧"))
+    console.print(_marked(groups[0].items[0], checked.codec))
+    table = Table("row", "reply", "scores", "advantage", show_lines=True)
+    for item in (item for group in groups for item in group.items[:4]):
+        scores = "\n".join(
+            f"{name}: {'none' if score is None else f'{score:.3g}'}" for name, score in item.judger.reward.items()
+        )
+        reply = item.rollout.response if len(item.rollout.response) <= 300 else f"{item.rollout.response[:300]}…"
+        cells = str(item.data.origin.row), reply, scores, "" if item.advantage is None else f"{item.advantage:+.2f}"
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    console.print(table)
+
+    tried, real = (c.train.prompts_per_step * (1 if c.train.offline else c.rollout.group_size) for c in (small, config))
+    seconds = (row.get("sample_seconds") or 0) * max(1, real / max(tried, FREE_ROWS))
+    seconds += (row.get("judge_seconds") or 0) + (row["update_seconds"] or 0) * real / tried
+    console.print(f"All checks passed. A full step should take about {seconds:.2g} s and {_peak_gib():.1f} GiB.")
+
+
+def _marked(item: Item, codec: Codec) -> Text:
+    text = Text()
+    for node in item.rollout.leaves[-1].path():
+        words = printable(codec.decode(node.tokens, special=True))
+        text.append(*((f"⟦{words}⟧", "bold green") if node.author == "policy" else (words, "dim")))
+    return text
+
+
+def _peak_gib() -> float:
+    """A pass has a fixed budget, so a full step needs little more than a small one."""
+    import torch
+
+    if torch.cuda.is_initialized():
+        return torch.cuda.max_memory_allocated() / 2**30
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2 ** (30 if sys.platform == "darwin" else 20)

@@ -1,0 +1,149 @@
+"""Keeping the sampler and the judges busy, as far ahead as the staleness bound allows, and handing over batches."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+
+from sapwood.data import TaskSet
+from sapwood.errors import RunError
+from sapwood.loop.filters import group_filter, why_nothing_is_left
+from sapwood.monitor import Monitor
+from sapwood.records import Group, GroupState
+from sapwood.rollout.runner import Runner
+from sapwood.store.buffer import ReplayBuffer
+
+# A lock-step batch is stored when its sampling ends, or after this many seconds. If it is lost before that,
+# its seeds give it again bit for bit. Half a batch would be finished with other rounding.
+SAVE_WITHIN = 30.0
+FAILURES_IN_A_ROW = 4
+
+
+class Explorer:
+    def __init__(
+        self,
+        runner: Runner,
+        tasks: TaskSet,
+        buffer: ReplayBuffer,
+        monitor: Monitor,
+        background: asyncio.TaskGroup,
+        shape: Callable[[Group], Awaitable[None]] | None = None,
+    ) -> None:
+        self.runner, self.tasks, self.buffer, self.monitor, self.shape = runner, tasks, buffer, monitor, shape
+        self.config = config = runner.config
+        self._keeps = group_filter(config.buffer.filter)
+        self._background = background
+        self._running: dict[int, asyncio.Task[None]] = {}
+        self._sampling: set[int] = set()
+        self._lost: list[Group] = []
+        self._failures_in_a_row = 0
+        self._settled, self._unsaved, self._all_sampled = asyncio.Event(), asyncio.Event(), asyncio.Event()
+        self._all_sampled.set()
+        self._lock_step = not (config.synchronizer.lag or config.rollout.partial or config.buffer.order == "priority")
+        self._saver = background.create_task(self._keep_saving())
+
+    async def collect(self, step: int, horizon: int) -> list[Group]:
+        """The batch of `step`. Sampling for the steps up to `horizon` starts too."""
+        size, refills = self.config.train.prompts_per_step, self.config.buffer.max_refills
+        wanted = (horizon - step + 1) * size + self.config.rollout.partial
+        self._lost.clear()
+        while True:
+            for group in self.buffer.stale(step - 1):
+                if running := self._running.pop(group.id, None):
+                    running.cancel()
+            # In lock-step, refills start together, so that what is sampled does not depend on the judges' timing.
+            if not (self._lock_step and self._running):
+                overdrawn = max(0, len(self._lost) - refills * size)
+                self._start(self.buffer.room(wanted - overdrawn), step)
+            batch = self.buffer.batch()
+            if batch is None and not self._running:
+                batch = self.buffer.returned()
+                if not batch:
+                    raise RunError(why_nothing_is_left(self._lost, self.config))
+            if batch is not None:
+                with self.runner.timer("store"):
+                    self.buffer.consume(step, batch)
+                return batch
+            self.monitor.activity("Sampling and judging groups", min(len(self.buffer.returned()), size), size)
+            self._settled.clear()
+            await self._settled.wait()
+
+    async def finish_sampling(self) -> None:
+        """Wait until no group needs the present weights. Partial rollouts do not need them."""
+        if not self.config.rollout.partial:
+            await self._all_sampled.wait()
+
+    def stop(self) -> None:
+        for task in (self._saver, *self._running.values()):
+            task.cancel()
+
+    def _start(self, count: int, step: int) -> None:
+        draws = range(self.buffer.next_draw, self.buffer.next_draw + count)
+        self.buffer.add(self.runner.new_groups([self.tasks.draw(n, self.config.seed) for n in draws], draws, step))
+        for group in self.buffer.groups.values():
+            if group.state != "returned" and group.id not in self._running:
+                self._sampling.add(group.id)
+                self._all_sampled.clear()
+                self._running[group.id] = task = self._background.create_task(self._make(group))
+                task.add_done_callback(lambda _, group=group: self._end_sampling(group))  # type: ignore[misc]
+
+    async def _make(self, group: Group) -> None:
+        settings = self.config.rollout
+        changed, sampled = partial(self._changed, group), partial(self._end_sampling, group)
+        await self.runner.complete(group, settings.group_size, settings.temperature, changed, sampled)
+        if self.shape and any(item.reward is not None for item in group.items):
+            with self.runner.timer("judge"):
+                await self.shape(group)
+        self.runner.workflow.credit(group)
+        state, reason = self._verdict(group)
+        self.buffer.settle(group, state, reason)
+        del self._running[group.id]
+        self._changed(group)
+        self._settled.set()
+        self._failures_in_a_row = self._failures_in_a_row + 1 if state == "failed" else 0
+        if state != "returned":
+            self._lost.append(group)
+        if state == "failed":
+            self.monitor.warn(f"{group.task.origin} is left out: {reason}", about="failed group")
+        if self._failures_in_a_row >= max(FAILURES_IN_A_ROW, self.config.train.prompts_per_step):
+            self.buffer.save()
+            raise RunError(
+                f"{self._failures_in_a_row} groups in a row failed. The last was {group.task.origin}: {reason}"
+            )
+
+    def _verdict(self, group: Group) -> tuple[GroupState, str | None]:
+        failed = [item for item in group.items if item.rollout.finish_reason == "failed"]
+        if failed and (self.config.rollout.on_failure == "drop_group" or len(failed) == len(group.items)):
+            return "failed", failed[0].left_out
+        if all(item.reward is None for item in group.items):
+            errors = Counter(
+                f"judge {name!r} {error}" for item in group.items for name, error in item.judger.errors.items()
+            )
+            return "failed", f"no reply has a score: {errors.most_common(1)[0][0] if errors else 'no judge gave one'}"
+        usable = [item for item in group.items if item.reward is not None and item.left_out is None]
+        if not usable:
+            return (
+                "dropped",
+                f"every reply was left out: {next(item.left_out for item in group.items if item.left_out)}",
+            )
+        return ("returned", None) if self._keeps(usable) else ("dropped", "buffer.filter refused it")
+
+    def _changed(self, group: Group) -> None:
+        self.buffer.touch(group)
+        self._unsaved.set()
+
+    def _end_sampling(self, group: Group) -> None:
+        self._sampling.discard(group.id)
+        if not self._sampling:
+            self._all_sampled.set()
+
+    async def _keep_saving(self) -> None:
+        while True:
+            await self._unsaved.wait()
+            if self._lock_step and self.config.agent is None:
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._all_sampled.wait(), SAVE_WITHIN)
+            self._unsaved.clear()
+            with self.runner.timer("store"):
+                self.buffer.save()

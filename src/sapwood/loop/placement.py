@@ -1,0 +1,92 @@
+"""Where the sampler and the learner run. The loop sees only this interface."""
+
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from pathlib import Path
+from typing import Protocol
+
+from sapwood.config.schema import Config
+from sapwood.learn.learner import Figures, Learner
+from sapwood.learn.samples import Sample
+from sapwood.model.codec import Codec
+from sapwood.model.loading import export_model
+from sapwood.sampling.engine import Engine
+from sapwood.sampling.local import Compute, LocalSampler
+from sapwood.sampling.request import Sampler
+
+
+class Placement(Protocol):
+    @property
+    def sampler(self) -> Sampler: ...
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether an update changes the sampler's weights at once."""
+
+    @property
+    def flat_reason(self) -> str | None:
+        """Why the model takes flat rows, if it does."""
+
+    async def update(self, samples: Sequence[Sample], step: int, steps: int) -> Figures: ...
+
+    async def loss(self, samples: Sequence[Sample]) -> float:
+        """With nothing learned."""
+
+    async def publish(self, step: int) -> None:
+        """Give the sampler the learner's weights, as version `step`."""
+
+    async def save(self, folder: Path) -> None: ...
+
+    async def load(self, folder: Path, step: int, weights_only: bool = False) -> None:
+        """Take up a checkpoint. The caller publishes it."""
+
+    async def export(self, folder: Path) -> None: ...
+
+
+Place = Callable[[Config, Codec, bool], AbstractAsyncContextManager[Placement]]
+"""From a config, its codec, and whether to stay on the caller's thread."""
+
+
+class LocalPlacement:
+    """Both in this process, taking turns on one copy of the weights."""
+
+    shares_weights = True
+
+    def __init__(self, config: Config, codec: Codec, learner: Learner, compute: Compute) -> None:
+        self.config, self.codec, self.learner, self.compute = config, codec, learner, compute
+        self.sampler = LocalSampler(Engine(learner.model, codec, config.rollout.memory_gb), compute)
+        self.flat_reason = learner.model.flat_reason
+
+    async def update(self, samples: Sequence[Sample], step: int, steps: int) -> Figures:
+        async with self.sampler.paused():
+            figures = await self.compute(self.learner.update, samples, step, steps, step - 1)
+            self.sampler.version = step
+        return figures
+
+    async def loss(self, samples: Sequence[Sample]) -> float:
+        return await self.compute(self.learner.loss, samples)
+
+    async def publish(self, step: int) -> None:
+        return None
+
+    async def save(self, folder: Path) -> None:
+        await self.compute(self.learner.optimiser.save, folder)
+
+    async def load(self, folder: Path, step: int, weights_only: bool = False) -> None:
+        async with self.sampler.paused():
+            self.learner.model.weights_will_change()
+            await self.compute(self.learner.optimiser.load, folder, weights_only)
+            self.sampler.version = step
+
+    async def export(self, folder: Path) -> None:
+        await self.compute(export_model, self.config, self.learner.optimiser.originals, self.codec, folder)
+
+
+@asynccontextmanager
+async def place_locally(config: Config, codec: Codec, inline: bool = False) -> AsyncIterator[LocalPlacement]:
+    with closing(Compute(inline)) as compute:
+        learner = await compute(Learner, config)
+        try:
+            yield LocalPlacement(config, codec, learner, compute)
+        finally:
+            learner.interrupted.set()

@@ -1,0 +1,120 @@
+"""Everything that can be checked before the model loads. `run`, `dev` and `eval` all start here."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from sapwood import monitor
+from sapwood.config.schema import Config
+from sapwood.curate import ExperiencePipeline, experience_pipeline
+from sapwood.data import Needs, Split, TaskSet, load_tasks
+from sapwood.errors import ConfigError, DataError, InputError, suggestion
+from sapwood.judges.panel import Panel
+from sapwood.loop.filters import group_filter
+from sapwood.rollout.choice import workflow_for
+from sapwood.rollout.workflow import Workflow
+
+if TYPE_CHECKING:
+    from sapwood.model.codec import Codec
+
+
+@dataclass
+class Checked:
+    config: Config
+    tasks: dict[Split, TaskSet]
+    panel: Panel
+    workflow: Workflow
+    pipeline: ExperiencePipeline | None
+    codec: "Codec"
+    warnings: list[str]
+
+
+class _Problems:
+    def __init__(self) -> None:
+        self.errors: list[InputError] = []
+
+    @contextmanager
+    def collect(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.errors.append(error)
+
+    def add(self, problems: Collection[str]) -> None:
+        self.errors += [DataError(*problems)] if problems else []
+
+    def raise_any(self) -> None:
+        if self.errors:
+            raise type(self.errors[0])(*(problem for error in self.errors for problem in error.problems))
+
+
+def check(config: Config, sources: dict[Split, Any], inline: bool = False) -> Checked:
+    """`sources` has the splits that are needed. Raises one error with every problem that was found."""
+    problems, tasks, warnings = _Problems(), {}, []
+    with problems.collect():
+        _check_settings(config)
+    with problems.collect():
+        monitor.check(config)
+    pipeline, panel, workflow = None, None, Workflow()
+    with problems.collect():
+        pipeline = experience_pipeline(config)
+    with problems.collect():
+        workflow = workflow_for(config, inline)
+    with problems.collect():
+        panel = Panel(config.judges, inline, workflow.provides, config.train.steps)
+        if config.eval.judge and config.eval.judge not in panel.names and not workflow.gives_reward:
+            raise ConfigError(
+                f"eval.judge: there is no judge {config.eval.judge!r}. {suggestion(config.eval.judge, panel.names)}"
+            )
+    for split, source in sources.items():
+        with problems.collect():
+            if source is None:
+                raise ConfigError(f"data.{split}: missing. Give a file, a folder, a hub dataset or rows.")
+            tasks[split] = load_tasks(source, config.data, split, needs_of(config, split))
+            warnings += tasks[split].warnings
+    sampled = [tasks[split] for split in tasks if needs_of(config, split) == "prompt"]
+    if sampled and not (config.judges or workflow.gives_reward or config.agent):
+        problems.errors.append(
+            ConfigError("judges: missing. Add one, such as {use: math} or {use: 'rewards.py:score'}.")
+        )
+    for task_set in sampled:
+        problems.add(workflow.problems(task_set) + (panel.problems(task_set) if panel else []))
+    problems.raise_any()
+    assert panel
+    warnings += panel.warnings(task for task_set in sampled for task in task_set) if sampled else []
+
+    # Only now, because the tokenizer takes seconds to import and a bad row should not wait for it.
+    from sapwood.loop.lengths import fit_to_context
+    from sapwood.model.codec import Codec
+    from sapwood.model.hardware import choose_device
+
+    with problems.collect():
+        choose_device(config.device)
+    codec = Codec(config)
+    for split in tasks:
+        with problems.collect():
+            tasks[split], notes = fit_to_context(tasks[split], split, needs_of(config, split), config, codec, workflow)
+            warnings += notes
+    problems.raise_any()
+    return Checked(config, tasks, panel, workflow, pipeline, codec, warnings)
+
+
+def needs_of(config: Config, split: Split) -> Needs:
+    """Without judges, SFT and DPO are evaluated by their loss on held-out replies."""
+    train = config.train
+    if split == "demonstrations":
+        return "response"
+    if train.offline and (split == "train" or not config.judges):
+        return "pair" if train.algorithm == "dpo" else "response"
+    return "prompt"
+
+
+def _check_settings(config: Config) -> None:
+    if config.model is None:
+        raise ConfigError("model: missing. Give a hub name or a folder.")
+    group_filter(config.buffer.filter)
+    if config.train.advantage or config.train.loss:
+        from sapwood.learn.algorithms import algorithm_of
+
+        algorithm_of(config.train)

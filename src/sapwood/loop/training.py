@@ -1,0 +1,126 @@
+"""The one loop. Lock-step, overlap, resuming, the two-process modes and the dry run are all this loop."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+from sapwood.concurrency import task_group
+from sapwood.learn.samples import samples_of
+from sapwood.loop.explorer import Explorer
+from sapwood.loop.figures import batch_figures
+from sapwood.loop.keeper import Keeper
+from sapwood.loop.placement import Place, Placement
+from sapwood.loop.preflight import Checked
+from sapwood.loop.schedule import Schedule
+from sapwood.monitor import Monitor
+from sapwood.records import Group
+from sapwood.rollout.demonstrations import demonstration_groups
+from sapwood.rollout.runner import Runner
+from sapwood.store import RunStore
+from sapwood.store.buffer import ReplayBuffer
+
+POLL_SECONDS = 0.1
+
+
+class Loop:
+    def __init__(
+        self, checked: Checked, store: RunStore, placement: Placement, runner: Runner, explorer: Explorer, dry: bool
+    ) -> None:
+        self.checked, self.config, self.store, self.placement = checked, checked.config, store, placement
+        self.runner, self.explorer, self.monitor, self.dry = runner, explorer, explorer.monitor, dry
+        self.schedule = Schedule.of(self.config, len(checked.tasks["train"]))
+        self.keeper = Keeper(checked, store, placement, runner, self.monitor, self.schedule)
+
+    async def train(self) -> None:
+        step = await self.keeper.begin()
+        while step < self.schedule.steps and not self.keeper.stopped:
+            step += 1
+            await self.step(step)
+            await self.keeper.after(step)
+        self.explorer.stop()
+        await self.keeper.export(step)
+
+    async def explore(self) -> None:
+        """Make batches for another process to train on, with the weights of its checkpoints."""
+        for step in range(max(self.store.last_batch(), self.schedule.warmup) + 1, self.schedule.steps + 1):
+            while (horizon := self.schedule.horizon(await self.keeper.follow())) < step and not self.keeper.stopped:
+                self.monitor.activity("Waiting for the train process")
+                await asyncio.sleep(POLL_SECONDS)
+            if self.keeper.stopped:
+                return
+            groups = await self.explorer.collect(step, horizon)
+            await self.explorer.finish_sampling()
+            self.monitor.step({"step": step, **batch_figures(groups, step), **self.runner.timer.lap()}, groups)
+
+    async def step(self, step: int) -> tuple[dict[str, float | None], list[Group]]:
+        timer, started = self.runner.timer, time.perf_counter()
+        timer.lap()
+        groups = await self._sampled_groups(step) + self._demonstrations(step)
+        samples = samples_of(groups, self.config, skip_idle=not self.dry)
+        if self.placement.shares_weights:
+            await self.explorer.finish_sampling()
+        self.monitor.activity("Updating")
+        with timer("update"):
+            figures = await self.placement.update(samples, step, self.schedule.steps)
+            if self.schedule.syncs_after(step):
+                await self.placement.publish(step)
+        with timer("store"):
+            self.store.save(groups)
+        row = {"step": step, **batch_figures(groups, step), **figures, **timer.lap()}
+        row["step_seconds"] = time.perf_counter() - started
+        self.monitor.step(row, groups)
+        return row, groups
+
+    async def _sampled_groups(self, step: int) -> list[Group]:
+        """A batch that is in the store was made before a crash or by the explore process, and is not made again."""
+        if step <= self.schedule.warmup:
+            return []
+        while (stored := self.store.batch(step)) is None:
+            if self.config.mode != "train":
+                return await self.explorer.collect(step, self.schedule.horizon(step - 1))
+            self.monitor.activity("Waiting for the explore process")
+            await asyncio.sleep(POLL_SECONDS)
+        return stored
+
+    def _demonstrations(self, step: int) -> list[Group]:
+        train = self.config.train
+        if step > self.schedule.warmup and train.algorithm != "mix":
+            return []
+        # DPO's own pairs follow its warm-up, as sampled groups would.
+        own_data = train.offline and step > train.sft_warmup_steps
+        tasks = self.checked.tasks["train" if own_data else "demonstrations"]
+        count = train.prompts_per_step if own_data else train.demonstrations_per_step or train.prompts_per_step
+        first = (step - 1 - own_data * train.sft_warmup_steps) * count
+        draws = range(first, first + count)
+        ids = draws if own_data else [-1 - draw for draw in draws]
+        drawn = [tasks.draw(draw, self.config.seed) for draw in draws]
+        groups = demonstration_groups(self.checked.codec, drawn, ids, step, own_data and train.algorithm == "dpo")
+        if step <= self.schedule.warmup:
+            if (stored := self.store.batch(step)) is not None:
+                return stored
+            self.store.record_batch(step, groups)
+        return groups
+
+
+@asynccontextmanager
+async def open_loop(
+    checked: Checked, store: RunStore, monitor: Monitor, place: Place, dry: bool = False
+) -> AsyncIterator[Loop]:
+    config = checked.config
+    async with AsyncExitStack() as stack:
+        for part in (checked.panel, checked.workflow, checked.pipeline):
+            if part:
+                await stack.enter_async_context(part)
+        monitor.activity("Loading the model")
+        placement = await stack.enter_async_context(place(config, checked.codec, dry))
+        if placement.flat_reason:
+            monitor.note(f"{config.model} takes flat rows and not a tree, because {placement.flat_reason}.")
+        runner = Runner(config, checked.codec, placement.sampler, checked.panel, checked.workflow)
+        shape = checked.pipeline.process if checked.pipeline else None
+        async with task_group() as background:
+            explorer = Explorer(runner, checked.tasks["train"], ReplayBuffer(store, config), monitor, background, shape)
+            try:
+                yield Loop(checked, store, placement, runner, explorer, dry)
+            finally:
+                explorer.stop()

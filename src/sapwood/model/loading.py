@@ -1,0 +1,78 @@
+"""Reading a model from the hub or a folder, and writing a trained one that plain transformers loads."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from sapwood.config.schema import Config
+from sapwood.model.codec import Codec, reading_model
+from sapwood.model.hardware import choose_device, choose_dtype, keep_freed_memory
+from sapwood.model.language_model import LanguageModel
+
+
+def load_network(config: Config, dtype: torch.dtype) -> Any:
+    """On the CPU. Only safetensors are read, because a pickle can run code."""
+    with reading_model(config.model):
+        network = AutoModelForCausalLM.from_pretrained(
+            config.model, dtype=dtype, use_safetensors=True, trust_remote_code=config.trust_remote_code
+        )
+    if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
+        network.set_attn_implementation("eager")  # The default kernel has no soft cap.
+    return network
+
+
+def load_model(config: Config) -> LanguageModel:
+    """With its weights frozen."""
+    device = choose_device(config.device)
+    keep_freed_memory()
+    return LanguageModel(load_network(config, choose_dtype(config.precision, device)).requires_grad_(False).to(device))
+
+
+def load_trainable_model(config: Config) -> tuple[LanguageModel, dict[str, Tensor]]:
+    """The model in the precision it computes in, and the fp32 originals of the weights to train."""
+    device = choose_device(config.device)
+    dtype = choose_dtype(config.precision, device)
+    network = load_network(config, dtype if config.train.lora_rank else torch.float32)
+    if config.train.lora_rank:
+        _add_adapter(network, config)
+    originals = {}
+    for name, parameter in network.to(device).named_parameters():
+        if parameter.requires_grad:
+            originals[name] = parameter.data = parameter.data.to(torch.float32, copy=True)
+            parameter.data = parameter.data.to(dtype)
+    keep_freed_memory()
+    return LanguageModel(network), originals
+
+
+def export_model(config: Config, weights: Mapping[str, Tensor], codec: Codec, folder: Path) -> None:
+    """Write the starting model with its trained `weights`. It is saved in fp32, where small updates survive."""
+    network = load_network(config, torch.float32)
+    adapted = _add_adapter(network, config) if config.train.lora_rank else None
+    for name, parameter in network.named_parameters():
+        if name in weights:
+            parameter.data = weights[name].detach().cpu()
+    if adapted is not None:
+        adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        network = adapted.merge_and_unload()
+    # Saving refuses settings that loading only warns about, and that published models do have.
+    generation, network.generation_config = network.generation_config, GenerationConfig()
+    network.save_pretrained(folder)
+    generation.to_json_file(folder / "generation_config.json")
+    codec.tokenizer.save_pretrained(folder)
+
+
+def _add_adapter(network: Any, config: Config) -> Any:
+    """Adds the LoRA layers in place, and returns PEFT's wrapper."""
+    from peft import LoraConfig, get_peft_model
+
+    rank = config.train.lora_rank or 0
+    settings = LoraConfig(
+        r=rank, lora_alpha=config.train.lora_alpha or 2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(config.seed)
+        return get_peft_model(network, settings)

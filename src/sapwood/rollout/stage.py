@@ -1,0 +1,110 @@
+"""What a workflow may use while it makes one group's replies."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from typing import TYPE_CHECKING, Any
+
+from sapwood.config.schema import Config
+from sapwood.errors import RunError
+from sapwood.judges.panel import Panel
+from sapwood.records import AgentTrace, Group, Ids, Item, Judgement, Node, Rollout, Tokens
+from sapwood.records.item import FinishReason
+from sapwood.sampling.request import Request, Sampler, Sampling, derive_seed
+
+if TYPE_CHECKING:
+    from sapwood.model.codec import Codec
+
+
+@dataclass(frozen=True)
+class Reply:
+    node: Node
+    """Its last node. There is one for each weight version that sampled it."""
+    tokens: Tokens
+    finish_reason: FinishReason
+
+
+@dataclass
+class Stage:
+    config: Config
+    codec: "Codec"
+    sampler: Sampler
+    panel: Panel
+    group: Group
+    size: int
+    """How many replies the group should have."""
+    sampling: Sampling
+    changed: Callable[[], None]
+    """Call it when the group holds something that a crash should not lose."""
+    judging: list[asyncio.Task[None]] = field(default_factory=list)
+
+    def new_item(self, index: int) -> Item:
+        group = self.group
+        env = "eval" if group.split == "eval" else ""
+        uid = Ids(env=env, root_id=group.id, action_id=group.id, observation_id=index, version=self.sampler.version)
+        return Item(uid=uid, data=group.task, rollout=Rollout(leaf=group.prompt))
+
+    def seed(self, item: Item) -> int:
+        """Tokens are drawn by seed and position, so one seed serves every turn of an attempt."""
+        return derive_seed(self.config.seed, self.group.split, self.group.id, item.uid.observation_id, item.retry_times)
+
+    async def reply(
+        self,
+        node: Node,
+        seed: int,
+        sampling: Sampling | None = None,
+        will_continue: bool = False,
+        on_pause: Callable[[Node], None] | None = None,
+    ) -> Reply:
+        """Sample one reply after `node`, through any changes of weights. A policy node is a paused reply to finish."""
+        sampling = sampling or self.sampling
+        written = sum(len(n.tokens) for n in takewhile(lambda n: n.author == "policy", reversed(node.path())))
+        while True:
+            context = node.context()
+            remaining = replace(sampling, max_new_tokens=sampling.max_new_tokens - written)
+            generation = await self.sampler.generate(Request(context, remaining, seed, written, will_continue))
+            if generation.tokens:
+                node = Node(node, tuple(generation.tokens), "policy", tuple(generation.logprobs), generation.version)
+            if generation.finish_reason != "paused":
+                self.group.state = "running"
+                return Reply(node, (*context[len(context) - written :], *generation.tokens), generation.finish_reason)
+            written += len(generation.tokens)
+            self.group.state = "paused"
+            if on_pause and generation.tokens:
+                on_pause(node)
+            self.changed()
+
+    async def attempt(self, item: Item, episode: Callable[[Item, "Stage"], Awaitable[None]]) -> None:
+        """Run `episode` under the time limit, and start it afresh if it fails. Only the last attempt leaves a trace."""
+        settings = self.config.rollout
+        while not (item.rollout.finished or item.rollout.finish_reason == "failed"):
+            try:
+                async with asyncio.timeout(settings.timeout) as limit:
+                    return await episode(item, self)
+            except RunError:
+                raise
+            except Exception as error:
+                late = f"it took over {settings.timeout} s (rollout.timeout)"
+                reason = late if limit.expired() else f"{type(error).__name__}: {error}"
+                item.extra.setdefault("failures", []).append(reason)
+                item.rollout, item.judger, item.agent = Rollout(leaf=self.group.prompt), Judgement(), AgentTrace()
+                if item.retry_times < settings.retries:
+                    item.retry_times += 1
+                    item.uid.version = self.sampler.version
+                elif settings.on_failure == "stop":
+                    raise RunError(f"{item.data.origin}: the rollout failed: {reason}") from error
+                else:
+                    item.rollout.finish_reason, item.left_out = "failed", f"the rollout failed: {reason}"
+                self.changed()
+
+    def judge(self, item: Item, **provided: Any) -> asyncio.Task[None]:
+        """Start scoring a finished item while the others are still being sampled."""
+
+        async def score() -> None:
+            await self.panel.score(item, **provided)
+            self.changed()
+
+        self.changed()
+        self.judging.append(task := asyncio.create_task(score()))
+        return task

@@ -1,0 +1,141 @@
+"""The running rows of a model that takes trees: which prefixes they share, and the memory they may use."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor
+
+from sapwood.model.language_model import LanguageModel
+from sapwood.records.prefixes import Tokens, shared_length
+from sapwood.sampling.decode import DecodeStep, OwnKeys, Span
+from sapwood.sampling.prefix_cache import Block, PrefixCache, path_to
+from sapwood.sampling.row import Row
+
+# A prefix gets a product of its own once its rows' copies would hold this many tokens. Below it, copies are faster.
+WORTH_SHARING = 2048
+
+
+@dataclass
+class _Seat:
+    leaf: Block
+    shared: list[Span]
+    width: int
+    """The most tokens of its own that the row can come to hold."""
+
+
+class TreeBatch:
+    def __init__(self, model: LanguageModel, memory_bytes: int) -> None:
+        self.model = model
+        self.budget = memory_bytes // model.bytes_per_token
+        self.clear()
+
+    def clear(self) -> None:
+        self.rows: list[Row] = []
+        self.cache = PrefixCache(self.model)
+        self._seats: dict[Row, _Seat] = {}
+        self._spans: WeakValueDictionary[tuple[Block, int], Span] = WeakValueDictionary()
+        self._own = OwnKeys(self.model.empty_keys_values)
+        self._shared: dict[Span, Tensor | None] | None = None
+
+    def room_for(self, waiting: Sequence[Row]) -> int:
+        widest, held, previous = self._widest(), self.cache.used_tokens, Tokens()
+        siblings = Counter(row.request.prompt for row in waiting)
+        for count, row in enumerate(waiting):
+            prompt = row.request.prompt
+            held += len(prompt) - shared_length(prompt, previous)
+            widest = max(widest, _copy_limit(prompt, siblings[prompt]) + row.request.sampling.max_new_tokens)
+            if held + (len(self.rows) + count + 1) * widest > self.budget:
+                return count
+            previous = prompt
+        return len(waiting)
+
+    def admit(self, rows: Sequence[Row]) -> None:
+        # A prompt's last token is left for `next_logits`, which then treats new rows like the rest.
+        leaves = self.cache.acquire([row.request.prompt[:-1] for row in rows])
+        self._trim(len(rows))
+        self.cache.prefill(leaves)
+        by_leaf = defaultdict(list)
+        for row, leaf in zip(rows, leaves):
+            by_leaf[leaf].append(row)
+        copies = {}
+        for leaf, siblings in by_leaf.items():
+            shared, copies[leaf], copied = self._divide(leaf, _copy_limit(siblings[0].request.prompt, len(siblings)))
+            self._seats.update(
+                (row, _Seat(leaf, shared, copied + row.request.sampling.max_new_tokens)) for row in siblings
+            )
+        longest = max(self._seats[row].width - row.request.sampling.max_new_tokens for row in rows)
+        self._own.make_room(len(self._seats), max([longest, *self._own.lengths]) + 1, self._widest())
+        for leaf, siblings in by_leaf.items():
+            self._own.add(len(siblings), copies[leaf])
+            self.rows += siblings
+        self._shared = None
+
+    def next_logits(self) -> Tensor:
+        device = self.model.device
+        if self._shared is None:
+            slots = defaultdict(list)
+            for slot, row in enumerate(self.rows):
+                for span in self._seats[row].shared:
+                    slots[span].append(slot)
+            self._shared = {
+                span: None if len(some) == len(self.rows) else torch.tensor(some, device=device)
+                for span, some in slots.items()
+            }
+        self._own.make_room(len(self.rows), max(self._own.lengths) + 1, self._widest())
+        tokens = torch.tensor([row.last_token for row in self.rows], device=device)
+        positions = torch.tensor([row.position for row in self.rows], device=device)
+        step = DecodeStep(self._own, self._shared, positions)
+        return self.model.logits(self.model.hidden_states(tokens, positions, step))
+
+    def remove(self, rows: Sequence[Row]) -> None:
+        for slot in sorted(map(self.rows.index, rows), reverse=True):
+            row = self.rows[slot]
+            if row.request.will_continue and (written := row.generation.tokens):
+                self.cache.keep((*row.request.prompt, *written[:-1]), self._own.tail(slot, len(written)))
+            self.cache.release(self._seats.pop(row).leaf)
+            self._own.remove(slot)
+            self.rows[slot] = self.rows[-1]
+            self.rows.pop()
+        if not self.rows:
+            self._own = OwnKeys(self.model.empty_keys_values)
+        self._shared = None
+        self._trim(0)
+
+    def _widest(self) -> int:
+        return max((seat.width for seat in self._seats.values()), default=0)
+
+    def _trim(self, new_rows: int) -> None:
+        self.cache.trim(self.budget - (len(self.rows) + new_rows) * self._widest())
+
+    def _divide(self, leaf: Block, copy_limit: int) -> tuple[list[Span], list[Span], int]:
+        """A prompt as the spans to share, the spans to copy, and the tokens in those."""
+        shared, copies, copied = [], [], 0
+        for users, run in groupby(reversed(path_to(leaf)), lambda block: block.users):
+            blocks = list(run)[::-1]
+            length = blocks[-1].stop - blocks[0].start
+            if length * users >= WORTH_SHARING or copied + length > copy_limit:
+                shared.append(self._span(blocks))
+            else:
+                copies.append(self._span(blocks))
+                copied += length
+        return shared, copies, copied
+
+    def _span(self, blocks: list[Block]) -> Span:
+        key = blocks[-1], blocks[0].start
+        if (span := self._spans.get(key)) is None:
+            keys_values = blocks[0].keys_values
+            if len(blocks) > 1:
+                layers = zip(*(block.keys_values for block in blocks))
+                keys_values = [
+                    (torch.cat([k for k, _ in layer], 1), torch.cat([v for _, v in layer], 1)) for layer in layers
+                ]
+            span = self._spans[key] = Span(blocks[0].start, keys_values)
+        return span
+
+
+def _copy_limit(prompt: Tokens, siblings: int) -> int:
+    return min(len(prompt), WORTH_SHARING // siblings)

@@ -1,0 +1,85 @@
+"""The replay buffer: the groups between their draw and their last use, and which of them a step takes."""
+
+from collections.abc import Iterable
+
+from sapwood.config.schema import Config
+from sapwood.records import Group, GroupState
+from sapwood.store.rules import ReuseRules, priority
+from sapwood.store.run_store import RunStore
+
+# Steps that a group may lag where nothing makes it wait its turn: a paused long reply, or one of low priority.
+DEFAULT_SLACK = 4
+
+
+class ReplayBuffer:
+    def __init__(self, store: RunStore, config: Config) -> None:
+        self._store, self._settings = store, config.buffer
+        self._batch_size = config.train.prompts_per_step
+        self._by_priority = config.buffer.order == "priority"
+        self._waits_for_oldest = not (config.rollout.partial or self._by_priority)
+        staleness = config.buffer.max_staleness
+        if staleness is None:
+            slack = 0 if self._waits_for_oldest else DEFAULT_SLACK + config.rollout.partial // self._batch_size
+            staleness = (config.synchronizer.lag + 1) * config.buffer.max_reuse - 1 + slack
+        self._rules = ReuseRules(staleness, config.buffer.max_reuse)
+        self.groups = {group.id: group for group in store.open_groups()}
+        """Those that are running, paused or returned, oldest first."""
+        self.next_draw = store.next_draw()
+        self._unsaved: dict[int, Group] = {}
+
+    def room(self, wanted: int) -> int:
+        """How many groups to draw so that `wanted` are on their way, as far as the capacity allows."""
+        # By priority a fresh group beats a used one, so used ones do not hold back new draws.
+        counted = sum(not (self._by_priority and group.use_count) for group in self.groups.values())
+        return max(0, min(wanted - counted, self._settings.capacity - len(self.groups)))
+
+    def add(self, groups: Iterable[Group]) -> None:
+        for group in groups:
+            self.groups[group.id] = group
+            self.next_draw = group.id + 1
+            self.touch(group)
+
+    def touch(self, group: Group) -> None:
+        self._unsaved[group.id] = group
+
+    def settle(self, group: Group, state: GroupState, reason: str | None = None) -> None:
+        group.state, group.reason = state, reason
+        if state != "returned":
+            del self.groups[group.id]
+        self.touch(group)
+
+    def stale(self, version: int) -> list[Group]:
+        """Drop and return the groups that are too old to train the weights of `version`."""
+        expired = [group for group in self.groups.values() if self._rules.stale(group.version, version)]
+        for group in expired:
+            reason = f"it is {version - group.version} weight versions old (buffer.max_staleness)"
+            self.settle(group, *(("consumed", None) if group.use_count else ("dropped", reason)))
+        return expired
+
+    def returned(self) -> list[Group]:
+        """In the order in which steps take them."""
+        groups = [group for group in self.groups.values() if group.state == "returned"]
+        return (
+            sorted(groups, key=lambda group: -priority(group.version, group.use_count)) if self._by_priority else groups
+        )
+
+    def batch(self) -> list[Group] | None:
+        """The next full batch, if it is ready."""
+        ready = self.returned()[: self._batch_size]
+        in_turn = all(group is oldest for group, oldest in zip(ready, self.groups.values()))
+        return ready if len(ready) == self._batch_size and (in_turn or not self._waits_for_oldest) else None
+
+    def consume(self, step: int, batch: list[Group]) -> None:
+        """In one transaction, so that after a crash a group is either in this batch or still waiting."""
+        self.save()
+        for group in batch:
+            group.use_count += 1
+            if self._rules.used_up(group.use_count):
+                self.settle(group, "consumed")
+        self._store.record_batch(step, batch)
+        self._unsaved.clear()
+
+    def save(self) -> None:
+        if self._unsaved:
+            self._store.save(self._unsaved.values())
+            self._unsaved.clear()

@@ -1,0 +1,119 @@
+"""The way in from Python. The command line calls it too."""
+
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from sapwood.concurrency import run_to_end
+from sapwood.config.load import load_config, validate, with_changes
+from sapwood.config.schema import Config
+from sapwood.curate import CurationReport, curate, curated_source
+from sapwood.data import Split
+from sapwood.errors import ConfigError
+from sapwood.loop.preflight import Checked, check, needs_of
+from sapwood.records import Task
+from sapwood.store.lock import claim
+
+if TYPE_CHECKING:
+    from sapwood.loop.measuring import PassRates
+    from sapwood.loop.placement import Place
+
+DEV_ROWS = 8
+
+# Torch and transformers are imported inside the methods, after the checks, so that bad input fails at once.
+
+
+class Trainer:
+    def __init__(self, config: Config | None = None, /, **settings: Any) -> None:
+        """`settings` are the keys of a config file. Where one names a function, the function itself will do."""
+        self.config = config or validate(Config, settings)
+
+    @classmethod
+    def from_config(cls, path: str | Path, overrides: Sequence[str] = ()) -> Self:
+        """`overrides` are `key.path=value`, as on the command line."""
+        return cls(load_config(path, overrides))
+
+    def fit(self, train_rows: Any = None, eval_rows: Any = None) -> None:
+        """Train, or resume the run in `output`. The rows stand in for `data.train` and `data.eval`."""
+        config = self.config
+        if config.control:
+            from sapwood import control
+
+            return control.run(config)
+        if config.mode == "bench":
+            self.evaluate(eval_rows)
+            return None
+        with claim(config.output, ("explore", "train") if config.mode == "both" else (config.mode,)):
+            curated = self.curate(reuse=(config.output / "run.db").exists())
+            checked = self._check(train_rows, eval_rows, curated)
+            from sapwood.loop.folder import run_in_folder
+
+            return run_in_folder(checked, self._place())
+
+    def dev(self, train_rows: Any = None, eval_rows: Any = None) -> None:
+        """Check all that `fit` would use and take one small step, on this thread. Nothing is written to `output`."""
+        if self.config.control:
+            from sapwood import control
+
+            return control.dev(self.config)
+        checked = self._check(train_rows, eval_rows, self.curate(limit=DEV_ROWS), inline=True)
+        from sapwood.config.resume import check_resume
+        from sapwood.loop.dry_run import dry_run
+
+        check_resume(self.config)
+        with tempfile.TemporaryDirectory() as scratch:
+            return run_to_end(dry_run(checked, Path(scratch)))
+
+    def evaluate(self, rows: Any = None, *, trained: bool = True, video: Path | None = None) -> Mapping[str, Any]:
+        """Evaluate the run's exported model or, if there is none or `trained` is false, the starting one."""
+        config = self.config
+        if config.control:
+            from sapwood import control
+
+            return control.evaluate(config, video)
+        if video:
+            raise ConfigError("--video: only a control run has something to film.")
+        if needs_of(config, "eval") != "prompt":
+            raise ConfigError("judges: missing. An evaluation scores sampled replies with them.")
+        if trained and (config.output / "model").exists():
+            config = with_changes(config, model=str(config.output / "model"))
+        checked = check(config, {"eval": config.data.eval if rows is None else rows})
+        from sapwood.loop.measuring import evaluate_model
+
+        return {"model": config.model, **run_to_end(evaluate_model(checked))}
+
+    def curate(self, *, limit: int | None = None, reuse: bool = False) -> CurationReport | None:
+        """Run the task pipeline, if the config has one, and print its report."""
+
+        @cache
+        def policy() -> "PassRates":
+            from sapwood.loop.measuring import PassRates
+
+            return PassRates(self.config)
+
+        def pass_rates(tasks: Sequence[Task], samples: int) -> Sequence[float | None]:
+            return policy()(tasks, samples)
+
+        if report := curate(self.config, pass_rates, limit, reuse):
+            report.print()
+        return report
+
+    def _check(self, train_rows: Any, eval_rows: Any, curated: CurationReport | None, inline: bool = False) -> Checked:
+        config = self.config
+        data, train = config.data, config.train
+        sources: dict[Split, Any] = {"train": data.train if train_rows is None else train_rows}
+        if curated and train_rows is None:
+            sources["train"] = curated_source(curated)
+            config = with_changes(config, data={"shuffle": False})  # The ranking is the order of training.
+        if (held_out := data.eval if eval_rows is None else eval_rows) is not None or config.eval.every:
+            sources["eval"] = held_out
+        if train.sft_warmup_steps or train.algorithm == "mix":
+            sources["demonstrations"] = data.demonstrations
+        return check(config, sources, inline)
+
+    def _place(self) -> "Place":
+        from sapwood.loop.placement import place_locally
+
+        return place_locally
