@@ -41,6 +41,11 @@ VIEWS = {
     "its tree": "group?key=7&show=tree",
     "a task's history": "task?source=train.jsonl&row=7",
 }
+UNTIL_DRAWN = """async () => {
+  const frame = () => new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)));
+  while (!document.querySelector("main[aria-busy=false]")) await frame();
+  await frame();
+}"""
 
 random = np.random.default_rng(0)
 vocabulary = [
@@ -107,9 +112,7 @@ def timed_steps(store, steps):
 
 def report(label, store, steps):
     ms, memory = timed_steps(store, steps), psutil.Process().memory_info().rss / 2**20
-    print(
-        f"{label}: mean {ms.mean():.1f} ms, median {np.median(ms):.1f}, worst {ms.max():.0f}; RSS {memory:.0f} MiB"
-    )
+    print(f"{label}: mean {ms.mean():.1f} ms, median {np.median(ms):.1f}, worst {ms.max():.0f}; RSS {memory:.0f} MiB")
 
 
 @contextmanager
@@ -135,8 +138,7 @@ def view(folder, store, steps):
             page.goto("about:blank")
             start = time.perf_counter()
             page.goto(f"{url}/#{address}")
-            page.wait_for_selector("main[aria-busy=false]", state="attached")
-            page.evaluate("new Promise((drawn) => requestAnimationFrame(() => setTimeout(drawn)))")
+            page.evaluate(UNTIL_DRAWN)
             opened = time.perf_counter() - start
             assert not page.get_by_role("alert").count(), page.inner_text("main")
             searching = page.get_by_text("Searching before step")

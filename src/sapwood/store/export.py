@@ -18,7 +18,7 @@ from sapwood.store.run_store import RunStore
 Layout = Literal["rollouts", "sft", "preference"]
 Row = dict[str, Any]
 
-_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = 256
 
 
 def export(run_dir: str | Path, destination: str | Path, layout: Layout = "rollouts") -> int:

@@ -71,7 +71,7 @@ def weight_versions(item: Item) -> list[int]:
 
 
 def _task(record: dict[str, Any]) -> Task:
-    return Task.model_construct(**record | {"origin": Origin(*record["origin"])})
+    return Task.model_construct(origin=Origin(*record.pop("origin")), **record)
 
 
 def _unpack(code: str, data: bytes) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from sapwood.errors import DataError
-from sapwood.records import Group
+from sapwood.records import Group, Item
 from sapwood.store.database import Database
 from sapwood.store.encoding import dumps, loads
 from sapwood.store.reading import Reader, weight_versions, why_left_out
@@ -14,7 +14,7 @@ from sapwood.store.records import LeftOut, Trace
 from sapwood.store.writing import TRAINING, Writer
 
 _OPEN = f"eval_step = {TRAINING} AND state IN ('running', 'paused', 'returned')"
-_PAGE = 256
+_PAGE = 32
 
 
 class RunStore:
@@ -91,9 +91,12 @@ class RunStore:
                 (step, TRAINING),
             ):
                 group, steps = reader.group(key), reader.steps(key)
-                for item in group.items or [None]:
+                replies: list[tuple[int | None, Item | None]] = [
+                    (item.uid.observation_id, item) for item in group.items
+                ]
+                for observation, item in replies or [(None, None)]:
                     if reason := why_left_out(group, item, steps):
-                        found.append(LeftOut(group.id, item and item.uid.observation_id, group.task.origin, reason))
+                        found.append(LeftOut(group.id, observation, group.task.origin, reason))
         return found
 
     def trace(self, group_id: int, observation_id: int, eval_step: int = TRAINING) -> Trace:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from sapwood.records import GroupState
 from sapwood.store.encoding import loads, message_text
 
-SECONDS = 0.4
+SECONDS = 0.25
 REPLIES_LISTED = 16
 EXCERPT = 320
 
@@ -49,8 +49,9 @@ class Filters(BaseModel):
 def search(db: Connection, filters: Filters) -> dict[str, Any]:
     """Groups with their matching replies, and in `next` the filters to add to go on, unless there is no more."""
     deadline = time.monotonic() + SECONDS
-    pattern = _pattern(filters.text)
-    db.create_function("says", 1, lambda text: bool(pattern.search(text)))
+    pattern, lowered = _pattern(filters.text), filters.text.lower()
+    # The substring test is many times faster than the pattern, and rules out nearly every text.
+    db.create_function("says", 1, lambda text: lowered in text.lower() and bool(pattern.search(text)))
     values = filters.model_dump() | {"words": _indexed_words(filters.text)}
     candidates = db.execute(
         f"SELECT last_step, key FROM groups WHERE {' AND '.join(_group_tests(filters, values['words']))} "

@@ -83,7 +83,7 @@ export function chart(title, lines, { unit = "step", format = number } = {}) {
       { ...axis, size: 22, grid: { show: false }, incrs: wholeSteps, values: (_, ticks) => labels(ticks, number) },
       {
         ...axis,
-        size: 52,
+        size: 58,
         space: 26,
         grid: { stroke: colour("line"), width: 1 },
         values: (_, ticks) => labels(ticks, format),

@@ -8,7 +8,8 @@ const TITLES = {
   reward: "Reward",
   episode_return: "Episode return",
   episode_length: "Episode length",
-  accuracy: "Accuracy",
+  value_loss: "Value loss",
+  explained_variance: "Explained variance",
   loss: "Loss",
   kl: "KL divergence",
   entropy: "Entropy",
@@ -56,9 +57,7 @@ function evaluation(evals) {
   if (!accuracy)
     return chart(
       "Evaluation",
-      names(evals)
-        .slice(0, 3)
-        .map((name) => line(evals, name, name)),
+      names(evals, /^(reward|loss)$/).map((name) => line(evals, name, name)),
     );
   const best = names(evals, /^pass@/)
     .slice(1)
@@ -84,7 +83,9 @@ function headline({ metrics, evals, control }, settings) {
   return figures([
     [control ? "Environment steps" : "Step", whole(done), planned && `of ${whole(planned)}`],
     goal && [
-      course.steps > 1 ? `${titleOf(goal)}, last ${whole(course.steps)} steps` : titleOf(goal),
+      course.steps > 1
+        ? `${titleOf(goal)}, last ${whole(course.steps)} ${control ? "updates" : "steps"}`
+        : titleOf(goal),
       number(course.last),
       `from ${number(course.first)}`,
     ],
@@ -119,7 +120,13 @@ export async function overview({ run, runs }) {
   const latest = runs[run].has_rollouts && (await get(`runs/${run}/groups`, newest).catch((error) => ({ error })));
   const throughput = ["sampled", "trained"].filter((verb) => metrics.total[`${verb}_tokens`]);
   const charts = control
-    ? [...new Set(["episode_return", ...names(metrics, /^(?!.*_seconds$)/)])].map((name) => single(curves, name))
+    ? [
+        single(curves, "episode_return"),
+        chart("Evaluation return", [
+          { ...line(evals, "episode_return"), low: evals.points.return_min, high: evals.points.return_max },
+        ]),
+        ...["episode_length", "entropy", "value_loss", "explained_variance"].map((name) => single(curves, name)),
+      ]
     : [
         chart("Reward", rewardLines(metrics)) ?? single(curves, "loss"),
         evaluation(evals) ?? (metrics.points.reward && single(curves, "loss")),
@@ -132,7 +139,7 @@ export async function overview({ run, runs }) {
   return [
     heading(runs[run].name, h("span.faint", describe(settings))),
     metrics.rows ? headline(curves, settings) : empty("No step has finished yet."),
-    grid(charts, control && evaluation(evals)),
+    grid(charts),
     latest.error && h("p.reason", latest.error.message),
     latest.groups?.length > 0 && [
       heading("Latest rollouts", h("a", { href: link("rollouts") }, "See all")),
@@ -229,6 +236,7 @@ export async function compare({ runs }) {
     grid(
       goals.map((name) => together("metrics", name, titleOf(name))),
       together("evals", "accuracy", "Evaluation accuracy"),
+      together("evals", "episode_return", "Evaluation return"),
       [...(judges.size > 1 ? judges : []), ...others].map((name) => together("metrics", name, titleOf(name))),
     ),
     heading("Settings that differ"),
