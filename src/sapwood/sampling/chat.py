@@ -1,0 +1,51 @@
+"""Chatting with a model in this process."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from typing import Any, Self
+
+from sapwood.config.load import validate
+from sapwood.config.schema import Config
+from sapwood.model.codec import Codec
+from sapwood.model.tool_calls import parse_reply
+from sapwood.records import Message
+from sapwood.sampling.local import local_sampler
+from sapwood.sampling.request import Request, Sampling
+
+
+class LocalModel:
+    """Use it in `async with`, which loads the weights. Chats that are awaited together share a batch."""
+
+    def __init__(self, model: str, **settings: Any) -> None:
+        """`settings` are keys of a config, such as `device` and `precision`."""
+        self.config = validate(Config, {**settings, "model": model})
+        self.codec = Codec(self.config)
+        self._resources = AsyncExitStack()
+
+    async def __aenter__(self) -> Self:
+        self.sampler = await self._resources.enter_async_context(local_sampler(self.config, self.codec))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._resources.aclose()
+
+    async def chat(
+        self,
+        messages: list[Message],
+        tools: list[dict[str, Any]] | None = None,
+        *,
+        max_tokens: int = 512,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int | None = None,
+        stop: str | Sequence[str] = (),
+        seed: int | None = None,
+    ) -> Message:
+        """The assistant's message. A prompt that fills the model's context raises ValueError."""
+        sampling = Sampling(max_tokens, temperature, top_p, top_k, (stop,) if isinstance(stop, str) else tuple(stop))
+        prompt = self.codec.encode(self.codec.render(messages, tools))
+        request = Request(prompt, sampling, secrets.randbits(63) if seed is None else seed)
+        generation = await self.sampler.generate(request)
+        text = self.codec.reply_text(generation.tokens, sampling.stop, special=bool(tools))
+        return parse_reply(text, self.codec) if tools else {"role": "assistant", "content": text}
