@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import stored
 
+import stored
 from sapwood.errors import ConfigError, RunError
 from sapwood.store import RunStore
 from sapwood.store.lock import claim

@@ -6,14 +6,14 @@ from uuid import UUID
 
 import numpy as np
 import pytest
-import stored
 from hypothesis import given
 from hypothesis import strategies as st
-from stored import plain
 
+import stored
 from sapwood.errors import ConfigError, DataError, RunError
 from sapwood.records import Node, Origin
 from sapwood.store import LeftOut, RunStore
+from stored import plain
 
 
 @pytest.fixture
@@ -125,6 +125,18 @@ def test_batches_keep_their_order_and_may_be_empty(store):
     assert [group.id for group in store.batch(1)] == [5, -4, 2, 5]
     assert (store.batch(2), store.last_batch(), store.next_draw()) == ([], 2, 6)
     assert [group.id for group in store.open_groups()] == [-4, 2, 5]
+
+
+def test_an_older_copy_adds_its_advantages_but_does_not_reopen_the_group(store):
+    group = stored.group(0, use_count=1)
+    store.record_batch(1, [group])
+    (older,) = store.batch(1)
+    group.use_count, group.state = 2, "consumed"
+    store.record_batch(2, [group])
+    older.items[0].advantage = 0.5
+    store.save([older])
+    (latest,) = store.batch(2)
+    assert (latest.state, latest.use_count, latest.items[0].advantage) == ("consumed", 2, 0.5)
 
 
 def test_an_evaluation_is_kept_for_each_step_and_replaced_when_repeated(store):

@@ -4,6 +4,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 SERVER = "import sys; from sapwood.monitor.viewer import serve; serve(sys.argv[2:], token=sys.argv[1] or None)"
@@ -14,8 +15,7 @@ def browser():
     """For a module only: while Playwright is on, no other test could start an event loop."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs Chromium (apt-get install chromium)")
-    from playwright.sync_api import sync_playwright
-
+    expect.set_options(timeout=20_000)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
 

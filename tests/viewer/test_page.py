@@ -13,7 +13,6 @@ from sapwood.records import Origin
 from sapwood.store import RunStore
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;'
-expect.set_options(timeout=20_000)
 
 
 def add_steps(folder, *rows):

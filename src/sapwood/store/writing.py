@@ -9,7 +9,7 @@ from struct import pack
 from typing import Any
 
 from sapwood.records import Group, Item, Node, Task
-from sapwood.store.encoding import dumps, message_text, storable
+from sapwood.store.encoding import dumps, loads, message_text, storable
 
 TRAINING = -1
 """The `eval_step` of a training group."""
@@ -46,8 +46,11 @@ class Writer:
 
     def _write_group(self, group: Group) -> int:
         db, identity = self.db, _identity(group)
-        stored = db.execute("SELECT key, state, reason FROM groups WHERE eval_step = ? AND id = ?", identity).fetchone()
-        key = stored[0] if stored else None
+        stored = db.execute("SELECT key, record FROM groups WHERE eval_step = ? AND id = ?", identity).fetchone()
+        key, before = (stored[0], loads(stored[1])) if stored else (None, {})
+        # A train process saves the copy that it loaded, while the explore process may have put it in a later batch.
+        if before.get("use_count", 0) > group.use_count:
+            group = group.model_copy(update=before)
         held = {node for (node,) in db.execute("SELECT node FROM holds WHERE key = ?", (key,))}
         needed = {self._node_id(node, held) for node in _nodes(group)}
         state = (group.state, group.reason and storable(group.reason))
@@ -64,7 +67,7 @@ class Writer:
         self._released |= held - needed
 
         events = list(self._write_items(key, group.items))
-        if not stored or stored[1:] != state:
+        if (before.get("state"), before.get("reason")) != (group.state, group.reason):
             events.append((None, *state))
         db.executemany("INSERT INTO events VALUES (?, ?, ?, ?, ?)", [(key, time.time(), *event) for event in events])
         return key
