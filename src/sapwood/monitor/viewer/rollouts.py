@@ -45,6 +45,7 @@ def _item(group: Group, item: Item, steps: list[int]) -> dict[str, Any]:
     calls = ([call.get("function", call).get("name") for call in reply.get("tool_calls") or []] for reply in replies)
     return {
         "observation": item.uid.observation_id,
+        "from_data": item.uid.env == "demonstration",
         "response": item.rollout.response,
         "finish_reason": item.rollout.finish_reason,
         "leaves": [leaf.id for leaf in item.rollout.leaves],

@@ -89,12 +89,12 @@ export const figures = (entries) =>
 
 /** A heading that starts with a space is a column of numbers. */
 export function table(headings, rows) {
-  const cell = (tag) => (content, column) => h(headings[column]?.startsWith(" ") ? `${tag}.number` : tag, [content]);
+  const cell = (tag) => (content, column) => h(headings[column].startsWith(" ") ? `${tag}.number` : tag, [content]);
   return h(
     ".card.scrolls",
     h(
       "table",
-      headings.length > 0 && h("thead", h("tr", headings.map(cell("th")))),
+      h("thead", h("tr", headings.map(cell("th")))),
       h(
         "tbody",
         rows.map((row) => h("tr", row.map(cell("td")))),

@@ -5,13 +5,18 @@ import { endingChip, originLink, stateChip } from "./rollouts.js";
 import { tokenLegend, tokens } from "./tokens.js";
 import { tree, turnChips } from "./tree.js";
 
-function taskCard({ messages, answer }) {
-  const row = (role, text) => [h("small", role), h(".text", { tabIndex: 0 }, text)];
-  return h(
+const labelled = (entries) =>
+  h(
     ".card.task",
-    messages.map(({ role, content, tool_calls }) => row(role, [content, tool_calls].filter(Boolean).map(asText))),
-    answer != null && row("answer", asText(answer)),
+    entries.map(([label, value]) => [h("small", label), h(".text", { tabIndex: 0 }, asText(value))]),
   );
+
+function taskCard({ messages, answer }) {
+  const said = messages.map(({ role, content, tool_calls }) => [
+    role,
+    [content, tool_calls].filter(Boolean).map(asText).join("\n"),
+  ]);
+  return labelled(answer == null ? said : [...said, ["answer", answer]]);
 }
 
 /** The nodes after the prompt, on every path of the item. */
@@ -40,7 +45,9 @@ function replyCard(item, group, byId) {
     "article.card.answer",
     h(
       ".meta",
-      h("strong", { title: "Reward" }, number(item.reward)),
+      item.from_data
+        ? h("b", group.items.length > 1 ? ["Chosen", "Rejected"][item.observation] : "From the data")
+        : h("strong", { title: "Reward" }, number(item.reward)),
       item.advantage != null && chip(`advantage ${signed(item.advantage)}`, toneOf(item.advantage)),
       endingChip(item.finish_reason),
       h("small.push", `Reply ${item.observation}`),
@@ -115,12 +122,6 @@ export async function group({ run, params: { key, show = "replies" } }) {
         reason,
       ]),
     ),
-    Object.keys(task.row).length > 0 && [
-      heading("The source row"),
-      table(
-        [],
-        Object.entries(task.row).map(([name, value]) => [h("code", name), h(".text", asText(value))]),
-      ),
-    ],
+    Object.keys(task.row).length > 0 && [heading("The source row"), labelled(Object.entries(task.row))],
   ];
 }
