@@ -1,9 +1,18 @@
 """The workflow that a config asks for."""
 
+from sapwood.config.agent import AgentConfig
 from sapwood.config.schema import Config
 from sapwood.rollout.workflow import Workflow
 
 
 def workflow_for(config: Config, inline: bool = False) -> Workflow:
     """With `inline`, the user's code runs on the caller's thread."""
-    return Workflow()
+    if config.agent is None:
+        return Workflow()
+    if isinstance(config.agent, AgentConfig):
+        from sapwood.rollout.agents import AgentWorkflow
+
+        return AgentWorkflow(config, config.agent, inline)
+    from sapwood.rollout.outside import OutsideWorkflow
+
+    return OutsideWorkflow(config, inline)
