@@ -117,8 +117,10 @@ def model(monkeypatch):
 
 @contextmanager
 def _service(python, root, token=None, port=0):
-    code = f"from pathlib import Path; from sapwood.curate.service import serve; serve(Path({str(root)!r}), port={port}, token={token!r})"
-    with subprocess.Popen([python, "-c", code], stdout=subprocess.PIPE, text=True) as process:
+    command = [python, "-m", "sapwood", "serve", "processor", "--root", root, "--port", str(port)]
+    with subprocess.Popen(
+        [*command, *(["--token", token] if token else [])], stdout=subprocess.PIPE, text=True
+    ) as process:
         try:
             yield process.stdout.readline().split()[-1]
         finally:

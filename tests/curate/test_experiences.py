@@ -31,9 +31,9 @@ def operators(project):
     project.write("ops.py", OPERATORS)
 
 
-def process(config, *groups):
+def process(config, *groups, trial=False):
     async def run():
-        async with ExperiencePipeline(config) as pipeline:
+        async with ExperiencePipeline(config, trial) as pipeline:
             for group in groups:
                 await pipeline.process(group)
 
@@ -119,7 +119,7 @@ def test_a_recipe_from_a_sentence_is_saved_when_the_pipeline_starts(project, mod
     plan = '{"quality": {"llm_quality_score_filter": 1}}'
     model.script = lambda messages: plan if "into a recipe" in messages[0]["content"] else model.rate(messages)
     config = project.experiences(None, ("llm_quality_score",), dj_process_desc="Score it.", agent_model_name="writer")
-    ExperiencePipeline(config)
+    process(config, stored.group(0, [("rate 1", 1.0)]), trial=True)
     assert not config.output.exists()
     assert process(config, stored.group(0, [("rate 1", 1.0)]))[0].reward == 1.2
     assert "response_text" in (config.output / "experience_recipe.yaml").read_text()

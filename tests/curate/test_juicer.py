@@ -105,3 +105,12 @@ def test_an_operator_cannot_start_an_installer(remote):
     with pytest.raises(ConfigError, match="may not install packages"):
         curate(remote.tasks(questions("long enough"), ["text_length_filter", "ops.py:install"]))
     assert not (remote.folder / "ran").exists()
+
+
+def test_worker_processes_give_the_rows_of_one_process(remote):
+    rows = questions(*(f"{n}\u2003" + "word, " * (n % 200) for n in range(3500)))
+    process = [{"words_num_filter": {"min_num": 50}}, "whitespace_normalization_mapper"]
+    reports = [curate(remote.tasks(rows, process, recipe={"np": workers})) for workers in (1, 2)]
+    assert reports[0].sha256 == reports[1].sha256
+    assert reports[0].operators == reports[1].operators
+    assert 0 < reports[0].rows_out < len(rows)

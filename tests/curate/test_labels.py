@@ -1,5 +1,7 @@
 """Real Label Studio. Every label here is a test label, sent through its API."""
 
+import json
+import math
 import os
 import secrets
 import socket
@@ -12,6 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+import sapwood
 from sapwood.config.load import read_yaml
 from sapwood.curate import curate, label_studio
 from sapwood.errors import ConfigError, DataError
@@ -77,24 +80,32 @@ def pairs(count):
     return [{"prompt": f"q{n}", "answer1": f"left {n}", "answer2": f"right {n}"} for n in range(count)]
 
 
-def test_the_ten_example_rows_are_labelled_while_the_pipeline_waits(project, studio, shared_data, capsys):
+def test_the_ten_example_rows_are_labelled_while_a_dpo_run_waits(project, studio, shared_data, tiny_model, capsys):
     example = shared_data / "trinity/tests"
     (step,) = read_yaml(example / "test_configs/human_annotator_test_dj_cfg.yaml")["process"]
     step[LABELS] |= {**studio.settings, "poll_interval": 0.2, "timeout": 60}
     inputs = [{"path": str(example / "test_data/test_human_annotator")}]
-    config = project.tasks([], [step], input_buffers=inputs)
-    with ThreadPoolExecutor() as background:
-        waiting = background.submit(curate, config)
-        tasks = until(lambda: studio.tasks(step[LABELS]["project_name_prefix"]), 30)
-        for task in tasks:
+    train = {"algorithm": "dpo", "steps": 4, "prompts_per_step": 10, "learning_rate": 1e-3}
+    config = project.tasks([], [step], input_buffers=inputs, run={"model": tiny_model, "train": train})
+
+    def label_all():
+        for task in until(lambda: studio.tasks(step[LABELS]["project_name_prefix"]), 60):
             studio.label(task, "right" if "France" in task["data"]["prompt"] else "left")
-        report = waiting.result()
+
+    with ThreadPoolExecutor() as background:
+        labelling = background.submit(label_all)
+        sapwood.Trainer(config).fit()
+        labelling.result()
+    losses = [json.loads(line)["loss"] for line in (config.output / "metrics.jsonl").read_text().splitlines()]
+    assert losses[0] == pytest.approx(math.log(2), abs=0.02)
+    assert losses[-1] < 0.5
+    report = curate(config, reuse=True)
     labelled = {row["prompt"]: (row["chosen"], row["rejected"]) for row in project.output(report)}
     assert len(labelled) == 10
     assert labelled["What is the capital of France?"] == ("Lyon", "Paris")
     assert labelled["What is the square root of 64?"] == ("8", "6")
     assert "10 of 10 pairs labelled at http://127.0.0.1" in capsys.readouterr().err
-    assert not [file for file in config.output.iterdir() if studio.settings["api_key"] in file.read_text()]
+    assert not [file for file in config.output.rglob("*.*") if studio.settings["api_key"].encode() in file.read_bytes()]
 
 
 def test_a_restart_finds_its_project_and_only_clear_labels_reach_the_output(project, studio, monkeypatch):

@@ -6,15 +6,18 @@ import os
 import sqlite3
 import threading
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 from weakref import WeakValueDictionary
 
-from pydantic import NonNegativeInt, PositiveFloat, SecretStr
+from anyio.from_thread import start_blocking_portal
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, SecretStr
 
 from sapwood.config.base import Section
+from sapwood.config.load import validate
 from sapwood.curate.operators import Context
 from sapwood.errors import ConfigError, RunError
 from sapwood.records import Message
@@ -166,15 +169,40 @@ class ServedChat(Chat):
                 self._reached = True
 
 
+class LocalSampling(Section):
+    max_tokens: PositiveInt = 256
+    temperature: NonNegativeFloat = 0.0
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    top_k: PositiveInt | None = None
+    seed: NonNegativeInt = 0
+
+
 class LocalChat(Chat):
-    """A model in this process, loaded when the cache first lacks a reply."""
+    """A model in this process, loaded when the cache first lacks a reply. Calls that overlap share a batch."""
 
     def __init__(self, model: str, sampling: dict[str, Any], context: Context) -> None:
-        weights = sorted((file.name, file.stat().st_mtime_ns) for file in Path(model).glob("*.*"))
-        super().__init__([model, weights], {"temperature": 0, "max_tokens": 256, **sampling}, context)
+        if not find_spec("torch"):
+            raise ConfigError(f"The local model {model} needs torch. Install it, or serve the model elsewhere.")
+        files = sorted((file.name, file.stat().st_mtime_ns) for file in Path(model).glob("*.*"))
+        super().__init__(
+            [model, files], validate(LocalSampling, sampling, place="sampling_params: ").model_dump(), context
+        )
         self._name = model
-        self._context = context
-        self._model: Any = None
+        self._settings = context.config.model_dump(include={"device", "precision"})
+        self._resources = context.resources.enter_context(ExitStack())
+        self._chat: Callable[[list[Message]], Message] | None = None
 
     def _complete(self, messages: list[Message]) -> str:
-        raise NotImplementedError(start_blocking_portal)
+        with self._starting:
+            chat = self._chat = self._chat or self._load()
+        try:
+            return chat(messages)["content"]
+        except ValueError as error:
+            raise NoAnswer(str(error)) from None
+
+    def _load(self) -> Callable[[list[Message]], Message]:
+        from sapwood.sampling.chat import LocalModel
+
+        loop = self._resources.enter_context(start_blocking_portal())
+        model = self._resources.enter_context(loop.wrap_async_context_manager(LocalModel(self._name, **self._settings)))
+        return partial(loop.call, partial(model.chat, **self._sampling))

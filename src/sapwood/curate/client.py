@@ -60,7 +60,7 @@ class ProcessorClient:
         finally:
             path.unlink(missing_ok=True)
 
-    def _call(self, method: str, route: str, content: str | None = None, **query: Any) -> dict[str, Any]:
+    def _call(self, method: str, route: str, content: Any = None, **query: Any) -> dict[str, Any]:
         try:
             response = self._http.request(
                 method,
@@ -92,9 +92,10 @@ class ProcessorClient:
 class RemoteShaper(ProcessorClient):
     """A `Shaper` that lives in the service. It holds nothing of the run, so it can be made again after a restart."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, trial: bool = False) -> None:
         super().__init__(config)
         self._name = uuid.uuid4().hex
+        self._trial = trial
         self.warnings: list[str] = self._open(check_only=True)["warnings"]
         for warning in self.warnings:
             logging.getLogger("sapwood").warning(warning)
@@ -104,7 +105,8 @@ class RemoteShaper(ProcessorClient):
 
     def _open(self, check_only: bool = False) -> dict[str, Any]:
         with self._config_file() as path:
-            return self._call("GET", "experience_pipeline", configPath=path, name=self._name, check_only=check_only)
+            query = {"configPath": path, "name": self._name, "trial": self._trial, "check_only": check_only}
+            return self._call("GET", "experience_pipeline", **query)
 
     def judge(self, group: Experiences) -> list[Verdict]:
         for wait in RETRY_SECONDS:

@@ -17,8 +17,8 @@ GROUPS_AT_ONCE = 32
 REASON = "experience pipeline: "
 
 
-def experience_pipeline(config: Config) -> "ExperiencePipeline | None":
-    return ExperiencePipeline(config) if _is_active(config) else None
+def experience_pipeline(config: Config, trial: bool = False) -> "ExperiencePipeline | None":
+    return ExperiencePipeline(config, trial) if _is_active(config) else None
 
 
 def _is_active(config: Config) -> bool:
@@ -29,10 +29,11 @@ def _is_active(config: Config) -> bool:
 class ExperiencePipeline:
     """Scores, filters and shapes each judged group. Building it checks the recipe."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, trial: bool = False) -> None:
+        """A trial writes nothing under `output`."""
         if not (config.data_processor and _is_active(config)):
             raise ConfigError("data_processor.experience_pipeline: set dj_config_path or dj_process_desc.")
-        self._shaper = RemoteShaper(config) if config.data_processor.data_processor_url else Shaper(config)
+        self._shaper = (RemoteShaper if config.data_processor.data_processor_url else Shaper)(config, trial)
         self._threads = ThreadPoolExecutor(GROUPS_AT_ONCE, "experiences")
         self.warnings = self._shaper.warnings
 

@@ -21,6 +21,7 @@ from sapwood.curate.stats import is_number
 from sapwood.errors import ConfigError, DataError, SapwoodError, import_extra
 from sapwood.records import Origin
 
+Samples = list[dict[str, Any]]
 _INDEX = "__sapwood__index"
 _META = "__dj__meta__"
 _INSTALLS = re.compile(r"\b(pip3?|uv|mim|conda|setup\.py)\b.*\b(un)?install\b|\bspacy\b.*\bdownload\b")
@@ -103,9 +104,6 @@ class JuicerOperator(Operator):
         known = import_module("data_juicer.utils.constant").StatsKeysConstant
         self.stats = sorted({getattr(known, key, key) for key in re.findall(r"StatsKeys\.(\w+)", source)})
 
-    def _sample(self, row: Row) -> dict[str, Any]:
-        return row.sample | ({self._key: row.text(self._key)} if self._reads_text else {})
-
     @contextmanager
     def _blaming(self, rows: list[Row]) -> Iterator[None]:
         try:
@@ -117,48 +115,66 @@ class JuicerOperator(Operator):
             raise DataError(f"{place}: {self.name} failed with {type(error).__name__}: {error}") from error
 
 
-class Filter(JuicerOperator):
-    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for batch in batches(rows):
-            with self._blaming(batch):
-                verdicts = self._verdicts(batch)
-            computed = [stat for stat in self.stats if stat in batch[0].stats]
-            if len(computed) == 1 and is_number(batch[0].stats[computed[0]]):
-                self.bounded_stat = computed[0]
-            for row, keep in zip(batch, verdicts, strict=True):
-                if not keep and (self.own_bounds or not self.bounded_stat):
-                    values = (f"{stat} is {_brief(row.stats.get(stat))}" for stat in computed)
-                    row.dropped = ", ".join(values) or "it does not match"
-                yield row
+class RowByRow(JuicerOperator):
+    """An operator whose batches do not depend on each other, and so can go to other processes."""
 
-    def _verdicts(self, batch: list[Row]) -> list[Any]:
-        samples = [self._sample(row) for row in batch]
+    def __init__(self, name: str, parameters: dict[str, Any], context: Context) -> None:
+        super().__init__(name, parameters, context)
+        if self._op.accelerator == "cpu" and name not in juicer().UNFORKABLE.modules and not context.experiences:
+            context.workers.add(self._apply)
+
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        work = ((batch, self._samples(batch)) for batch in batches(rows))
+        for batch, result in self.context.workers.map(self._apply, work):
+            with self._blaming(batch):
+                applied = result()
+            yield from self._rows(batch, applied)
+
+    def _samples(self, batch: list[Row]) -> Samples:
+        raise NotImplementedError
+
+    def _apply(self, samples: Samples) -> Any:
+        raise NotImplementedError
+
+    def _rows(self, batch: list[Row], applied: Any) -> Iterator[Row]:
+        raise NotImplementedError
+
+
+class Filter(RowByRow):
+    def _samples(self, batch: list[Row]) -> Samples:
+        return [row.sample | {self._key: row.text(self._key)} if self._reads_text else row.sample for row in batch]
+
+    def _apply(self, samples: Samples) -> list[tuple[dict[str, Any], bool]]:
         if self._op.is_batched_op():
             columns = self._op.compute_stats_batched(_columns(samples))
-            for row, stats in zip(batch, columns[STATS], strict=True):
-                row.stats = stats
-            return list(self._op.process_batched(columns))
+            return list(zip(columns[STATS], self._op.process_batched(columns), strict=True))
         samples = [self._op.compute_stats_single({_META: {}} | sample) for sample in samples]
-        for row, sample in zip(batch, samples):
-            row.stats = sample[STATS]
-        return [self._op.process_single(sample) for sample in samples]
+        return [(sample[STATS], self._op.process_single(sample)) for sample in samples]
+
+    def _rows(self, batch: list[Row], applied: list[tuple[dict[str, Any], bool]]) -> Iterator[Row]:
+        first_stats = applied[0][0]
+        computed = [stat for stat in self.stats if stat in first_stats]
+        if len(computed) == 1 and is_number(first_stats[computed[0]]):
+            self.bounded_stat = computed[0]
+        for row, (stats, keep) in zip(batch, applied, strict=True):
+            row.stats = stats
+            if not keep and (self.own_bounds or not self.bounded_stat):
+                values = (f"{stat} is {_brief(stats.get(stat))}" for stat in computed)
+                row.dropped = ", ".join(values) or "it does not match"
+            yield row
 
 
-class Mapper(JuicerOperator):
-    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
-        for batch in batches(rows):
-            for row in batch if self._reads_text else ():
-                if not isinstance(row.data.get(self._key), str):
-                    row.value(self._key)
-                    raise DataError(
-                        f"{row.origin}: {self.name} rewrites a column of plain text, and {self._key!r} is not one. "
-                        "Give it another text_key, or use a Python function."
-                    )
-            with self._blaming(batch):
-                samples = self._mapped([row.sample | {_INDEX: index} for index, row in enumerate(batch)])
-            yield from _traced(batch, samples, "it was mapped to nothing")
+class Mapper(RowByRow):
+    def _samples(self, batch: list[Row]) -> Samples:
+        for row in batch if self._reads_text else ():
+            if not isinstance(row.value(self._key), str) or self._key not in row.data:
+                raise DataError(
+                    f"{row.origin}: {self.name} rewrites a column of plain text, and {self._key!r} is not one. "
+                    "Give it another text_key, or use a Python function."
+                )
+        return [{**row.data, STATS: row.stats, _INDEX: index} for index, row in enumerate(batch)]
 
-    def _mapped(self, samples: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    def _apply(self, samples: Samples) -> Samples:
         if self.name in juicer().TAGGING_OPS.modules:
             samples = [{_META: {}} | sample for sample in samples]
         if isinstance(self._op, juicer().Aggregator):
@@ -167,6 +183,9 @@ class Mapper(JuicerOperator):
             return [self._op.process_single(sample) for sample in samples]
         columns = self._op.process_batched(_columns(samples))
         return [dict(zip(columns, values)) for values in zip(*columns.values(), strict=True)]
+
+    def _rows(self, batch: list[Row], applied: Samples) -> Iterator[Row]:
+        return _traced(batch, applied, "it was mapped to nothing")
 
 
 class ExactDeduplicator(JuicerOperator):
@@ -193,7 +212,7 @@ class WholeDataset(JuicerOperator):
                 samples = self._processed(batch)
             yield from _traced(batch, samples, "it was not selected")
 
-    def _processed(self, batch: list[Row]) -> list[dict[str, Any]]:
+    def _processed(self, batch: list[Row]) -> Samples:
         ops, from_dict = juicer(), import_module("datasets").Dataset.from_dict
         if isinstance(self._op, ops.Grouper):
             return self._op._process(from_dict(_columns([row.sample for row in batch])))
@@ -212,7 +231,7 @@ class WholeDataset(JuicerOperator):
         ]
 
 
-def _traced(batch: list[Row], samples: list[dict[str, Any]], reason: str) -> Iterator[Row]:
+def _traced(batch: list[Row], samples: Samples, reason: str) -> Iterator[Row]:
     """The rows that an operator made of `batch`, each with its origin, and then those that it left out."""
     unused = dict(enumerate(batch))
     for number, sample in enumerate(samples, 1):
@@ -230,7 +249,7 @@ def _traced(batch: list[Row], samples: list[dict[str, Any]], reason: str) -> Ite
         yield row
 
 
-def _columns(samples: list[dict[str, Any]]) -> dict[str, list[Any]]:
+def _columns(samples: Samples) -> dict[str, list[Any]]:
     return {key: [sample.get(key) for sample in samples] for key in {key: 0 for sample in samples for key in sample}}
 
 

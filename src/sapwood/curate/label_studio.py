@@ -13,14 +13,15 @@ CONTROL = "preference"
 LABEL_CONFIG = f"""<View>
   <Style>
     .pair {{ display: grid; grid-template-columns: 1fr 1fr; gap: 1em; }}
-    .pair > * {{ min-width: 0; }}
+    .answer {{ min-width: 0; border: 1px solid #8886; border-radius: 4px; }}
+    .lsf-htx-richtext {{ white-space: pre-wrap !important; }}
   </Style>
   <Header value="Prompt" size="5"/>
   <Text name="prompt" value="$prompt"/>
   <Header value="Click the better answer, then Submit. Skip if neither is better." size="5"/>
   <View className="pair">
-    <View><Text name="answer1" value="$answer1"/></View>
-    <View><Text name="answer2" value="$answer2"/></View>
+    <View className="answer"><Text name="answer1" value="$answer1"/></View>
+    <View className="answer"><Text name="answer2" value="$answer2"/></View>
   </View>
   <Pairwise name="{CONTROL}" toName="answer1,answer2"/>
 </View>"""
@@ -56,7 +57,7 @@ class LabelStudio:
         self._call("POST", f"/api/projects/{project}/import", json=[{"data": task} for task in tasks])
 
     def tasks(self, project: int) -> Iterator[dict[str, Any]]:
-        return self._pages("/api/tasks/", "tasks", project=project, fields="all", include="id,data,annotations")
+        return self._pages("/api/tasks/", "tasks", project=project, fields="all")
 
     def _pages(self, path: str, key: str, **query: Any) -> Iterator[dict[str, Any]]:
         for number in count(1):

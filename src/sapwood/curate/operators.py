@@ -16,6 +16,7 @@ from sapwood.config.load import validate
 from sapwood.config.schema import Config
 from sapwood.curate.rows import Row, batches
 from sapwood.curate.stats import is_number
+from sapwood.curate.workers import Workers
 from sapwood.data import to_task
 from sapwood.errors import ConfigError, DataError
 from sapwood.records import Task
@@ -42,6 +43,7 @@ class Context:
     folder: Path = field(default_factory=Path.cwd)
     """The recipe's, to which its paths are relative."""
     concurrency: int = 1
+    workers: Workers = field(default_factory=Workers)
     rows_read: int = 0
     resources: ExitStack = field(default_factory=ExitStack)
     warnings: list[str] = field(default_factory=list)

@@ -37,7 +37,7 @@ class Recipe(Section):
     written_from: str | None = None
     """The sentence, where a model wrote the recipe."""
     np: Annotated[int, Field(ge=1, le=1024)] = 16
-    """Calls to a model at one time."""
+    """Calls to a model at one time, and the most processes for Data-Juicer's operators."""
     text_keys: str | Annotated[list[str], Field(min_length=1)] | None = None
     export_path: Path | None = None
     stat_weights: dict[str, PositiveFloat] = Field(default_factory=dict)
@@ -64,7 +64,8 @@ def build(recipe: Recipe, context: Context, path: Path | None = None) -> list[Op
     """The recipe's operators, or one error that lists everything wrong with them."""
     place = f"{path}: " if path else ""
     context.folder = path.parent if path else context.folder
-    context.concurrency = recipe.np
+    context.concurrency = context.workers.most = recipe.np
+    context.resources.callback(context.workers.close)
     if keys := recipe.text_keys:
         context.text_key = keys if isinstance(keys, str) else keys[0]
         if not isinstance(keys, str) and keys[1:]:

@@ -1,6 +1,7 @@
 """The row that operators work on, and a place on disk for more rows than memory holds."""
 
 import json
+import os
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator
@@ -97,8 +98,9 @@ class Spool:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Row:
-        self._file.seek(self._starts[index])
-        source, number, data, stats = from_json(self._file.read(self._starts[index + 1] - self._starts[index]))
+        self._file.flush()
+        start, end = self._starts[index : index + 2]
+        source, number, data, stats = from_json(os.pread(self._file.fileno(), end - start, start))
         return Row(Origin(source, number), data, stats)
 
     def __iter__(self) -> Iterator[Row]:

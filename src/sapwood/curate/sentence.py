@@ -17,6 +17,7 @@ from sapwood.curate.progress import say
 from sapwood.curate.recipe import OWN_OPERATORS, Recipe, build, read_recipe
 from sapwood.curate.scored import RUBRICS
 from sapwood.curate.stats import is_number
+from sapwood.curate.workers import Workers
 from sapwood.errors import ConfigError, RunError, suggestion
 
 TRIES = 3
@@ -145,7 +146,7 @@ def _from_plan(plan: dict[str, Any], offered: dict[str, Choice], scoring: dict[s
     order = sorted(steps, key=lambda name: (name in OWN_OPERATORS, offered[name].dimension != "cleaning"))
     recipe = Recipe(process=[{name: steps[name]} for name in order], stat_weights=weights)
     try:
-        build(recipe, replace(context, warnings=[]))
+        build(recipe, replace(context, warnings=[], workers=Workers()))
     except ConfigError as error:
         raise ValueError(str(error)) from None
     return recipe

@@ -47,8 +47,10 @@ class Processor:
         report = run_task_pipeline(self._config(path, "task_pipeline"), limit=limit)
         return _reply(f"Kept {report.rows_out:,} of {report.rows_in:,} rows.", report=report)
 
-    def experience_pipeline(self, path: ConfigPath, name: str = "", check_only: bool = False) -> Response:
-        shaper = Shaper(self._config(path, "experience_pipeline"))
+    def experience_pipeline(
+        self, path: ConfigPath, name: str = "", trial: bool = False, check_only: bool = False
+    ) -> Response:
+        shaper = Shaper(self._config(path, "experience_pipeline"), trial)
         with self._lock:
             if check_only or (name and name in self._shapers):
                 shaper.close()

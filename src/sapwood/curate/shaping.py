@@ -54,12 +54,14 @@ def shape(reward: float, stats: Mapping[str, Any], rules: Sequence[ShapingRule])
 class Shaper:
     """The experience pipeline's work, in this process. Several threads may call `judge` at once."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, trial: bool = False) -> None:
         settings = config.data_processor and config.data_processor.experience_pipeline
         assert settings
         self._rules = settings.reward_shaping
         self._reward_key = settings.format.reward_key or "reward"
-        self._context = Context(config, ["prompt_text", "response_text"], "response_text", experiences=True)
+        self._context = Context(
+            config, ["prompt_text", "response_text"], "response_text", experiences=True, trial=trial
+        )
         self._saved = config.output / RECIPE_FILE
         self._failures_in_a_row = 0
         with self._context.resources as resources:
@@ -70,7 +72,7 @@ class Shaper:
         self.warnings = self._context.warnings
 
     def start(self) -> None:
-        if not self._recipe_file:
+        if not (self._recipe_file or self._context.trial):
             save_recipe(self._recipe, self._saved)
 
     def close(self) -> None:
