@@ -71,7 +71,7 @@ def evaluate(
     video: Annotated[Path | None, typer.Option(help="Film a control run's episode as .mp4 or .gif.")] = None,
 ) -> None:
     """Print accuracy, pass@k and Best-of-N as JSON, for the trained model if there is one, or for model=NAME."""
-    trained = not any(argument.startswith("model=") for argument in arguments or ())
+    trained = not any(argument.startswith(("model=", "model.model_path=")) for argument in arguments or ())
     print(json.dumps(_trainer(arguments, config).evaluate(trained=trained, video=video), indent=2))
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from sapwood.concurrency import run_to_end
 from sapwood.config.load import load_config, validate, with_changes
 from sapwood.config.schema import Config
+from sapwood.config.wording import in_own_keys
 from sapwood.curate import CurationReport, curate, curated_source
 from sapwood.data import Split
 from sapwood.errors import ConfigError
@@ -35,6 +36,7 @@ class Trainer:
         """`overrides` are `key.path=value`, as on the command line."""
         return cls(load_config(path, overrides))
 
+    @in_own_keys
     def fit(self, train_rows: Any = None, eval_rows: Any = None) -> None:
         """Train, or resume the run in `output`. The rows stand in for `data.train` and `data.eval`."""
         config = self.config
@@ -52,6 +54,7 @@ class Trainer:
 
             return run_in_folder(checked, self._place())
 
+    @in_own_keys
     def dev(self, train_rows: Any = None, eval_rows: Any = None) -> None:
         """Check all that `fit` would use and take one small step, on this thread. Nothing is written to `output`."""
         if self.config.control:
@@ -66,6 +69,7 @@ class Trainer:
         with tempfile.TemporaryDirectory() as scratch:
             return run_to_end(dry_run(checked, Path(scratch)))
 
+    @in_own_keys
     def evaluate(self, rows: Any = None, *, trained: bool = True, video: Path | None = None) -> Mapping[str, Any]:
         """Evaluate the run's exported model or, if there is none or `trained` is false, the starting one."""
         config = self.config
@@ -84,6 +88,7 @@ class Trainer:
 
         return {"model": config.model, **run_to_end(evaluate_model(checked))}
 
+    @in_own_keys
     def curate(self, *, limit: int | None = None, reuse: bool = False) -> CurationReport | None:
         """Run the task pipeline, if the config has one, and print its report."""
 

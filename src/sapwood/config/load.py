@@ -15,10 +15,16 @@ Model = TypeVar("Model", bound=BaseModel)
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """The file may be in the native layout or in Trinity-RFT's. Overrides are in the layout of the file."""
+    from sapwood.config import trinity  # It builds on this module.
+
     path = Path(path)
     settings = read_yaml(path)
+    is_trinity = trinity.recognises(settings)
     for override in overrides:
         apply_override(settings, override)
+    if is_trinity:
+        return trinity.translate(settings, f"{path}: ")
     settings.setdefault("output", f"runs/{path.stem}")
     return validate(Config, settings, path.resolve().parent, f"{path}: ")
 

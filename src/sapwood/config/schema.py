@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, PrivateAttr, model_validator
 
 from sapwood.config.agent import AgentConfig
 from sapwood.config.base import LocalPath, PathOrHubName, Section
@@ -46,6 +46,8 @@ class Config(Section):
     control: ControlConfig | None = None
     cluster: ClusterConfig | None = None
     sampler: RemoteSamplerConfig | None = None
+    _origins: dict[str, str] = PrivateAttr(default_factory=dict)
+    """In a config translated from another layout, the user's key for each native one."""
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:

@@ -1,0 +1,150 @@
+"""A config in Trinity-RFT's layout: checked values by dotted key, and a record of those that were never read."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Literal, Never, get_args, get_origin
+
+from pydantic import TypeAdapter, ValidationError
+
+from sapwood.config.load import read_yaml
+from sapwood.config.trinity.keys import KEYS
+from sapwood.errors import ConfigError, suggestion
+
+VERL = "trainer.trainer_config"
+MAX_LOOKUPS = 10_000
+_REFERENCE = re.compile(r"\$\{([^${}]*)\}")
+
+
+class Document:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.problems: list[str] = []
+        self._values: dict[str, tuple[Any, Any]] = {}
+        """By key, the value and its type."""
+        self._read: set[str] = set()
+        self._lookups = 0
+        self._from_file: set[str] = set()
+        self._collect(settings, KEYS, "")
+        self._verl_file = self.get("trainer.trainer_config_path")
+        if self._verl_file:
+            self._add_verl_file(Path(self._verl_file).expanduser())
+        for key, (_, kind) in self._values.items():
+            if kind is Never or get_origin(kind) is Literal:
+                self._checked(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        value = self._checked(key) if key in self._values else None
+        return default if value is None else value
+
+    def first(self, *keys: str) -> str:
+        """The first of `keys` that is given, or else the last."""
+        return next((key for key in keys if key in self._values), keys[-1])
+
+    def entries(self, key: str) -> list[str]:
+        """The keys of a list's entries."""
+        return list(dict.fromkeys(found[0] for known in self._values if (found := re.match(rf"{key}\.\d+", known))))
+
+    def name(self, key: str) -> str:
+        """The key as the user wrote it."""
+        return f"{key.removeprefix(VERL + '.')} in {self._verl_file}" if key in self._from_file else key
+
+    def refuse(self, key: str, reason: str) -> None:
+        self.problems.append(f"{self.name(key)}: {reason}")
+
+    def unread(self) -> list[str]:
+        """A line for each section. A section of which nothing was read stands for all its keys."""
+        used = {part for key in self._read & self._values.keys() for part in _sections(key)}
+        by_section: dict[str, dict[str, None]] = {}
+        for key in self._values:
+            if widest := next((part for part in _sections(key) if part not in used), None):
+                section, _, name = widest.rpartition(".")
+                by_section.setdefault(section, {})[name] = None
+        return [f"{section}{': ' if section else ''}{', '.join(names)}" for section, names in by_section.items()]
+
+    def _add_verl_file(self, path: Path) -> None:
+        """Inline settings win, so that an override can change one of the file's."""
+        inline, earlier = dict(self._values), len(self.problems)
+        try:
+            self._collect(read_yaml(path), KEYS["trainer"]["trainer_config"], VERL)
+        except ConfigError as error:
+            hint = "" if path.exists() else " Paths in this layout are relative to the working directory."
+            self.refuse("trainer.trainer_config_path", f"{error}{hint}")
+        self.problems[earlier:] = [
+            re.sub(rf"^{VERL}\.([^:]+)", lambda found: f"{found[1]} in {path}", problem)
+            for problem in self.problems[earlier:]
+        ]
+        self._from_file = self._values.keys() - inline.keys()
+        self._values |= inline
+
+    def _collect(self, given: Any, form: Any, key: str) -> None:
+        if given is None or given in ("", [], {}):
+            return
+        if not isinstance(form, dict | list):
+            self._values[key] = given, form
+        elif not isinstance(given, type(form)):
+            expected = "a list" if isinstance(form, list) else f"a section, with keys from: {', '.join(sorted(form))}"
+            self.refuse(key, f"expected {expected}.")
+        elif isinstance(form, list):
+            for index, entry in enumerate(given):
+                self._collect(entry, form[0], f"{key}.{index}")
+        else:
+            for name, value in given.items():
+                inner = f"{key}.{name}" if key else str(name)
+                if name in form:
+                    self._collect(value, form[name], inner)
+                else:
+                    self.refuse(inner, f"unknown key. {suggestion(str(name), form)}")
+
+    def _checked(self, key: str) -> Any:
+        value, kind = self._values[key]
+        try:
+            value = self._resolved(value, key)
+        except (ValueError, RecursionError) as error:
+            self.refuse(key, str(error) if isinstance(error, ValueError) else "it refers to itself.")
+            return None
+        if kind is Never:
+            self.refuse(key, "is not supported, and would change the result. Remove it.")
+        elif get_origin(kind) is not Literal:
+            try:
+                return TypeAdapter(kind).validate_python(value)
+            except ValidationError as error:
+                self.refuse(key, f"{error.errors()[0]['msg']}, not {value!r:.80}.")
+        elif value in get_args(kind):
+            return value
+        else:
+            self.refuse(key, f"{value!r:.80} is not supported. {suggestion(str(value), map(str, get_args(kind)))}")
+        return None
+
+    def _resolved(self, value: Any, key: str) -> Any:
+        """With `${other.key}` and `${oc.env:NAME,default}` filled in."""
+        self._lookups += 1
+        if self._lookups > MAX_LOOKUPS:
+            raise ValueError(f"the config expands to more than {MAX_LOOKUPS:,} values.")
+        if isinstance(value, dict):
+            return {name: self._resolved(entry, key) for name, entry in value.items()}
+        if isinstance(value, list):
+            return [self._resolved(entry, key) for entry in value]
+        if not isinstance(value, str):
+            return value
+        if whole := _REFERENCE.fullmatch(value):
+            return self._referred(whole[1], key)
+        return _REFERENCE.sub(lambda found: str(self._referred(found[1], key)), value)
+
+    def _referred(self, reference: str, key: str) -> Any:
+        if reference.startswith("oc.env:"):
+            name, comma, default = reference.removeprefix("oc.env:").partition(",")
+            if name not in os.environ and not comma:
+                raise ValueError(f"the environment variable {name} is not set.")
+            return os.environ.get(name, default.strip(" '\""))
+        target = self.first(f"{VERL}.{reference}", reference) if key.startswith(VERL) else reference
+        if target not in self._values:
+            raise ValueError(f"${{{reference}}} refers to no key of this config. Write the value itself.")
+        return self._resolved(self._values[target][0], target)
+
+
+def _sections(key: str) -> Iterator[str]:
+    """From the outermost section down to the key itself."""
+    parts = key.split(".")
+    return (".".join(parts[:depth]) for depth in range(1, len(parts) + 1))
