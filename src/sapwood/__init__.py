@@ -1,10 +1,14 @@
 """Reinforcement learning for language models and agents, on one token tree."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sapwood.trainer import Trainer
+
+# By default torch's idle threads spin for milliseconds, so that one busy judge makes sampling many times slower.
+os.environ.setdefault("GOMP_SPINCOUNT", "10000")
 
 __all__ = ["Trainer"]
 

@@ -72,6 +72,8 @@ class TrainConfig(Section):
     """Training steps. By default, as many as `epochs` takes."""
     epochs: PositiveInt = 1
     """Passes over the data, where `steps` is not given."""
+    max_steps: PositiveInt | None = None
+    """Stop here, even if `epochs` or `steps` would go on."""
     prompts_per_step: PositiveInt = 4
     """Groups in one step."""
     passes: PositiveInt = 1
@@ -79,17 +81,27 @@ class TrainConfig(Section):
     learning_rate: NonNegativeFloat = 1e-6
     """AdamW's highest learning rate."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
-    """How the learning rate falls toward 0 after the warm-up."""
+    """How the learning rate falls after the warm-up."""
+    schedule_steps: PositiveInt | None = None
+    """The step at which the schedule ends. By default the run's last."""
+    min_learning_rate_ratio: Fraction = 0.0
+    """The share of `learning_rate` that the schedule falls to."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises."""
     weight_decay: NonNegativeFloat = 0.0
     """AdamW's weight decay."""
+    adam_betas: tuple[Annotated[float, Field(ge=0, lt=1)], Annotated[float, Field(ge=0, lt=1)]] = (0.9, 0.999)
+    """The decay rates of AdamW's two moments."""
     max_grad_norm: PositiveFloat | None = 1.0
     """A longer gradient is scaled down to this norm."""
     advantage: Code | None = None
     """An advantage function in place of the algorithm's: a built-in's name, or your own."""
     loss: Code | None = None
     """A loss function in place of the algorithm's: a built-in's name, or your own."""
+    advantage_epsilon: PositiveFloat = 1e-4
+    """Added to the standard deviation that a group's rewards are divided by."""
+    average: Literal["reply", "token"] | None = None
+    """Whether every reply or every token counts alike in the loss, in place of the algorithm's way. Not for `dpo`."""
     clip_low: PositiveFloat = 0.2
     """The probability ratio is clipped below at 1 minus this."""
     clip_high: PositiveFloat | None = None

@@ -14,8 +14,8 @@ def centred(rewards: Tensor) -> Tensor:
     return shifted - shifted.mean()
 
 
-def standardised(rewards: Tensor) -> Tensor:
-    return centred(rewards) / (rewards.std() + 1e-4)
+def standardised(rewards: Tensor, epsilon: float = 1e-4) -> Tensor:
+    return centred(rewards) / (rewards.std() + epsilon)
 
 
 def leave_one_out(rewards: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from sapwood.config.code import load_code
 from sapwood.config.training import TrainConfig
@@ -53,4 +54,8 @@ def algorithm_of(train: TrainConfig) -> Algorithm:
         algorithm = replace(algorithm, advantage=load_code(train.advantage, "train.advantage", advantages.ADVANTAGES))
     if train.loss:
         algorithm = replace(algorithm, loss=load_code(train.loss, "train.loss", losses.LOSSES))
+    if algorithm.advantage is advantages.standardised:
+        algorithm = replace(algorithm, advantage=partial(advantages.standardised, epsilon=train.advantage_epsilon))
+    if train.average and train.algorithm != "dpo":
+        algorithm = replace(algorithm, weighting={"reply": by_reply, "token": by_token}[train.average])
     return algorithm

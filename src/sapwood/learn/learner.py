@@ -14,16 +14,20 @@ from sapwood.learn.samples import Sample
 from sapwood.learn.walk import TreeWalk
 from sapwood.model.hardware import free_bytes
 from sapwood.model.language_model import LanguageModel
-from sapwood.model.loading import load_trainable_model
+from sapwood.model.loading import load_model, load_trainable_model
 
 Figures = dict[str, float | None]
 
 
 class Learner:
+    # The parts that a rank of a cluster replaces.
+    load_trainable, load_frozen = staticmethod(load_trainable_model), staticmethod(load_model)
+    optimiser_type, walk_type = Optimiser, TreeWalk
+
     def __init__(self, config: Config) -> None:
         self.train = train = config.train
         self.temperature = 1.0 if train.offline else config.rollout.temperature
-        self.model, originals = load_trainable_model(config)
+        self.model, originals = self.load_trainable(config)
         parameters = dict(self.model.network.named_parameters())
         self.value_head = None
         if train.algorithm == "ppo":
@@ -31,8 +35,10 @@ class Learner:
             self.value_head = torch.nn.Linear(width, 1, device=self.model.device)
             for name, parameter in self.value_head.named_parameters():
                 parameters[VALUE_HEAD + name], originals[VALUE_HEAD + name] = parameter, parameter.data.zero_()
-        self.optimiser = Optimiser(parameters, originals, train)
-        self.reference = Reference(config, self.model) if train.kl_coef or train.algorithm == "dpo" else None
+        self.optimiser = self.optimiser_type(parameters, originals, train)
+        self.reference = None
+        if train.kl_coef or train.algorithm == "dpo":
+            self.reference = Reference(config, self.model, self.load_frozen, self.walk_type)
         self.budget = train.tokens_per_pass or _tokens_per_pass(self.model, sum(w.nbytes for w in originals.values()))
         self.interrupted = Event()
         """Set it from another thread to abandon an update."""
@@ -63,7 +69,7 @@ class Learner:
         paired = self.train.algorithm == "dpo"
         units = [list(unit) for _, unit in groupby(samples, lambda sample: sample.group if paired else sample)]
         paths = [[path for sample in unit for path in sample.paths] for unit in units]
-        walk = TreeWalk(self.model, paths, self.budget, self.temperature, self.value_head)
+        walk = self.walk_type(self.model, paths, self.budget, self.temperature, self.value_head)
         for ready in walk.run():
             if self.interrupted.is_set():
                 raise KeyboardInterrupt

@@ -57,8 +57,9 @@ class Objective:
         ratio = replies.log_ratio.exp()
         kl = kl_divergence(logprobs, fixed.reference_logprobs, train.kl_estimator)
         if train.kl_coef and train.algorithm != "rloo":
-            # The ratio makes the gradient that of the divergence itself, whatever the estimator.
-            losses = losses + train.kl_coef * (kl if train.offline else kl * ratio)
+            # With the ratio, k1 and k3 have the gradient of the divergence itself. k2 has it without.
+            corrected = train.kl_estimator in ("k1", "k3") and not train.offline
+            losses = losses + train.kl_coef * (kl * ratio if corrected else kl)
         if train.entropy_coef:
             losses = losses - train.entropy_coef * entropies
         losses = losses * fixed.importance

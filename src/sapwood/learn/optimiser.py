@@ -19,8 +19,9 @@ def learning_rate_factor(train: TrainConfig, step: int, steps: int) -> float:
     """`step` counts from 1, and neither the first step nor the last is wasted on a rate of 0."""
     if step <= train.warmup_steps:
         return step / train.warmup_steps
-    done = (step - 1 - train.warmup_steps) / (steps - train.warmup_steps)
-    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]
+    done = min(1.0, (step - 1 - train.warmup_steps) / max(1, (train.schedule_steps or steps) - train.warmup_steps))
+    left = {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[train.schedule]
+    return left + (1 - left) * train.min_learning_rate_ratio
 
 
 class Optimiser:
@@ -34,7 +35,7 @@ class Optimiser:
         policy = [weight for name, weight in self.originals.items() if not name.startswith(VALUE_HEAD)]
         value = [weight for name, weight in self.originals.items() if name.startswith(VALUE_HEAD)]
         self._adam = torch.optim.AdamW(
-            [{"params": policy}, {"params": value}], weight_decay=train.weight_decay, fused=True
+            [{"params": policy}, {"params": value}], betas=train.adam_betas, weight_decay=train.weight_decay, fused=True
         )
 
     def gradients(self) -> list[Tensor]:
@@ -47,7 +48,7 @@ class Optimiser:
     def step(self, rate_factor: float) -> float:
         """Apply and clear the gradient. Returns its norm before clipping."""
         gradients = self.gradients()
-        norm = float(torch.nn.utils.get_total_norm(gradients))
+        norm = self._norm(gradients)
         if not math.isfinite(norm):
             raise RunError(
                 f"The gradient's norm is {norm}, so the weights were left as they are. "
@@ -63,21 +64,32 @@ class Optimiser:
         return norm
 
     def save(self, folder: Path) -> None:
-        save_file(self.originals, folder / "weights.safetensors")
+        self._write(self.originals, folder / "weights.safetensors")
         state = {
             f"{name}/{key}": tensor
             for name, weight in self.originals.items()
             for key, tensor in self._adam.state.get(weight, {}).items()
         }
-        save_file(state, folder / "optimiser.safetensors")
+        self._write(state, folder / "optimiser.safetensors")
 
     def load(self, folder: Path, weights_only: bool = False) -> None:
-        for name, weight in load_file(folder / "weights.safetensors").items():
+        for name, weight in self._read(folder / "weights.safetensors").items():
             self.originals[name].copy_(weight)
         self._round_weights()
-        for entry, tensor in {} if weights_only else load_file(folder / "optimiser.safetensors").items():
+        for entry, tensor in {} if weights_only else self._read(folder / "optimiser.safetensors").items():
             name, _, key = entry.rpartition("/")
             self._adam.state[self.originals[name]][key] = tensor.to(self.originals[name].device, copy=True)
+
+    # A rank of a cluster, which may hold only a part of each tensor, replaces the next three.
+
+    def _norm(self, gradients: list[Tensor]) -> float:
+        return float(torch.nn.utils.get_total_norm(gradients))
+
+    def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
+        save_file(tensors, path)
+
+    def _read(self, path: Path) -> dict[str, Tensor]:
+        return load_file(path)
 
     def _round_weights(self) -> None:
         for name, parameter in self._parameters.items():

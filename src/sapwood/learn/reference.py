@@ -1,6 +1,6 @@
 """Logprobs under the starting model, for the KL term and for DPO."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -13,9 +13,16 @@ from sapwood.model.loading import load_model
 
 
 class Reference:
-    def __init__(self, config: Config, policy: LanguageModel) -> None:
+    def __init__(
+        self,
+        config: Config,
+        policy: LanguageModel,
+        load: Callable[[Config], LanguageModel] = load_model,
+        walk_type: type[TreeWalk] = TreeWalk,
+    ) -> None:
+        self._walk_type = walk_type
         self._adapters = [layer for layer in policy.network.modules() if hasattr(layer, "lora_A")]
-        self._model = policy if self._adapters else load_model(config)
+        self._model = policy if self._adapters else load(config)
         # A dataset's replies come round again in every epoch. Sampled ones do not.
         self._remember = config.train.offline
         self._known: dict[int, Tensor] = {}
@@ -24,7 +31,7 @@ class Reference:
         keys = [hash(tuple((path.tokens, tuple(path.trained)) for path in sample.paths)) for sample in samples]
         known = self._known if self._remember else {}
         if missing := {key: sample.paths for key, sample in zip(keys, samples) if key not in known}:
-            walk = TreeWalk(self._model, list(missing.values()), budget, temperature)
+            walk = self._walk_type(self._model, list(missing.values()), budget, temperature)
             with self._without_adapters():
                 scores = walk.score()
             known.update((key, scores[rows, LOGPROB]) for key, rows in zip(missing, walk.rows))

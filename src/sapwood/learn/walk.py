@@ -59,8 +59,7 @@ class TreeWalk:
         paths = [path for unit in units for path in unit]
         # The last trained token is only a target, so it never goes through the model.
         root = self._tree([path.tokens[: path.trained[-1]] for path in paths])
-        longest = max((len(segment.tokens) for segment in root.children), default=0)
-        self._passes = [_Pass(segments) for segments in plan_passes(root, max(budget, longest))]
+        self._passes = [_Pass(segments) for segments in self._plan(root)]
         self.tokens = sum(one.size for one in self._passes)
         self.rows: list[list[int]] = []
         """For each unit, the rows of `scores` for its trained tokens."""
@@ -101,6 +100,10 @@ class TreeWalk:
         root = Segment((), 0)
         root.children = [Segment(tokens, 0, root, ends=[index]) for index, tokens in enumerate(sequences)]
         return root
+
+    def _plan(self, root: Segment) -> list[list[Segment]]:
+        longest = max((len(segment.tokens) for segment in root.children), default=0)
+        return plan_passes(root, max(self.budget, longest))
 
     def _index(self, units: Sequence[Sequence[Path]], root: Segment) -> None:
         """Find where each trained token is scored, and how long each pass is needed."""

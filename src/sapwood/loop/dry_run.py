@@ -95,8 +95,10 @@ def _report(checked: Checked, small: Config, row: Mapping[str, float | None], gr
         scores = "\n".join(
             f"{name}: {'none' if score is None else f'{score:.3g}'}" for name, score in item.judger.reward.items()
         )
+        if item.judger.shaped_reward is not None:
+            scores += f"\nshaped: {item.judger.shaped_reward:.3g}"
         reply = item.rollout.response if len(item.rollout.response) <= 300 else f"{item.rollout.response[:300]}…"
-        cells = str(item.data.origin.row), reply, scores, "" if item.advantage is None else f"{item.advantage:+.2f}"
+        cells = str(item.data.origin.row), reply, scores, item.left_out or f"{item.advantage or 0:+.2f}"
         table.add_row(*(Text(printable(cell)) for cell in cells))
     console.print(table)
 

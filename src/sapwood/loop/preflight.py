@@ -58,7 +58,7 @@ def check(config: Config, sources: dict[Split, Any], inline: bool = False) -> Ch
         monitor.check(config)
     pipeline, panel, workflow = None, None, Workflow()
     with problems.collect():
-        pipeline = experience_pipeline(config)
+        pipeline = experience_pipeline(config, trial=inline)
     with problems.collect():
         workflow = workflow_for(config, inline)
     with problems.collect():
@@ -90,7 +90,8 @@ def check(config: Config, sources: dict[Split, Any], inline: bool = False) -> Ch
     from sapwood.model.hardware import choose_device
 
     with problems.collect():
-        choose_device(config.device)
+        if inline or not config.cluster:  # On a cluster, the devices are the workers'.
+            choose_device(config.device)
     codec = Codec(config)
     for split in tasks:
         with problems.collect():

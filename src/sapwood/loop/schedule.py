@@ -18,6 +18,7 @@ class Schedule:
     def of(cls, config: Config, rows: int) -> "Schedule":
         train, synchronizer = config.train, config.synchronizer
         steps = train.steps or train.sft_warmup_steps + math.ceil(train.epochs * rows / train.prompts_per_step)
+        steps = min(steps, train.max_steps or steps)
         return cls(
             steps,
             steps if train.offline else train.sft_warmup_steps,

@@ -69,7 +69,7 @@ class Engine:
             sampling = row.request.sampling
             alike[Sampling(1, sampling.temperature, sampling.top_p, sampling.top_k)].append(index)
         for sampling, indices in alike.items():
-            # 24 bits, which fp32 holds exactly. They depend on the position, so a paused reply goes on as it would have.
+            # 24 bits fit fp32 exactly. They depend on the position, so a paused reply goes on as it would have.
             uniforms = [
                 derive_seed(rows[index].request.seed, rows[index].position) % 2**24 / 2**24 for index in indices
             ]

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from threading import Event
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 from uuid import uuid4
 
 from pydantic import ValidationError
@@ -26,12 +26,23 @@ READ = '[ -f "$1" ] || { echo "no such file" >&2; exit 1; }; cat < "$1"'
 WRITE = 'mkdir -p -- "$(dirname -- "$1")" && cat > "$1"'
 
 
+def open_here(config: SandboxConfig, restore: Path | None, name: str) -> Backend:
+    if config.backend == "docker":
+        from sapwood.sandbox.docker import Container
+
+        return Container.open(config, restore, name)
+    return Bubblewrap.open(config, restore)
+
+
 class Sandbox:
     """A workspace in which commands run isolated from the host. Files last between commands; processes do not.
 
     `settings` are fields of `SandboxConfig`, and override those of `config`. `restore` is a folder that `save` wrote,
     and takes the place of `files`. Branches are named `{task_id}-branch-{index}`.
     """
+
+    open_backend: ClassVar[Callable[[SandboxConfig, Path | None, str], Backend]] = open_here
+    """A run on a cluster replaces it, so that sandboxes open on other nodes."""
 
     def __init__(
         self,
@@ -127,12 +138,7 @@ class Sandbox:
 
     def _opened(self) -> Backend:
         if self._backend is None:
-            if self.config.backend == "docker":
-                from sapwood.sandbox.docker import Container
-
-                self._backend = Container.open(self.config, self._restore, self.name)
-            else:
-                self._backend = Bubblewrap.open(self.config, self._restore)
+            self._backend = Sandbox.open_backend(self.config, self._restore, self.name)
         return self._backend
 
     async def _execute(
