@@ -46,7 +46,14 @@ def parse_reply(text: str, codec: "Codec") -> Message:
         return {"role": "assistant", "content": content}
     for index, call in enumerate(calls):
         call["id"] = call_id(text, index)
-    return {"role": "assistant", "content": content.strip(), "tool_calls": calls}
+    return {"role": "assistant", "content": content.rstrip(), "tool_calls": calls}
+
+
+def call_opening(codec: "Codec", name: str | None = None) -> str:
+    """The start of a reply that has no choice but to be a call: of the tool `name`, if one is given."""
+    template = str(codec.tokenizer.chat_template)
+    mark = OPEN + "\n" if OPEN + "\\n" in template or OPEN + "\n" in template else OPEN
+    return mark + ('{"name":' if name is None else f'{{"name": {json.dumps(name)}, "arguments":')
 
 
 def call_id(*parts: object) -> str:

@@ -1,0 +1,77 @@
+"""The learner in this process, and the sampler on an inference server."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from sapwood.config.schema import Config
+from sapwood.learn.learner import Figures
+from sapwood.learn.samples import Sample
+from sapwood.loop.placement import LocalPlacement, Placement, place_locally
+from sapwood.model.codec import Codec
+from sapwood.sampling.remote import RemoteSampler, remote_sampler
+from sapwood.sampling.request import Sampler
+
+
+class RemotePlacement:
+    def __init__(self, local: LocalPlacement, remote: RemoteSampler | None) -> None:
+        """The train process of a pair has no `remote`: the server is the explore process's, so it evaluates locally."""
+        self._local, self._remote = local, remote
+        self.sampler: Sampler = remote or local.sampler
+        self.shares_weights, self.flat_reason = remote is None, local.flat_reason
+        self._published: int | None = None
+
+    async def update(self, samples: Sequence[Sample], step: int, steps: int) -> Figures:
+        local = self._local
+        async with local.sampler.paused():
+            # No token is the learner's own, so each is corrected for the server's different arithmetic.
+            figures = await local.compute(local.learner.update, samples, step, steps, None)
+            local.sampler.version = step
+        return figures
+
+    async def loss(self, samples: Sequence[Sample]) -> float:
+        return await self._local.loss(samples)
+
+    async def publish(self, step: int) -> None:
+        if self._remote and step != self._published:
+            write = partial(self._local.compute, write_weights, self._local.learner.model.network)
+            await self._remote.take_weights(write, step)
+            self._published = step
+
+    async def save(self, folder: Path) -> None:
+        await self._local.save(folder)
+
+    async def load(self, folder: Path, step: int, weights_only: bool = False) -> None:
+        await self._local.load(folder, step, weights_only)
+        self._published = None
+
+    async def export(self, folder: Path) -> None:
+        await self._local.export(folder)
+
+
+@torch.no_grad()
+def write_weights(network: Any, folder: Path) -> None:
+    """In the precision that the trainer computes in, with any LoRA adapter folded in."""
+    weights = {name.replace(".base_layer", ""): w for name, w in network.state_dict().items() if ".lora_" not in name}
+    for name, layer in network.named_modules():
+        for adapter in layer.active_adapters if hasattr(layer, "base_layer") else ():
+            weights[f"{name}.weight"] = (weights[f"{name}.weight"] + layer.get_delta_weight(adapter)).cpu()
+    network.generation_config = GenerationConfig()  # Saving refuses settings that published models do have.
+    network.save_pretrained(folder, state_dict=weights)
+
+
+@asynccontextmanager
+async def place_remotely(config: Config, codec: Codec, inline: bool = False) -> AsyncIterator[Placement]:
+    if config.mode == "train":
+        async with place_locally(config, codec, inline) as local:
+            yield RemotePlacement(local, None)
+        return
+    async with remote_sampler(config, codec) as remote, place_locally(config, codec, inline) as local:
+        placement = RemotePlacement(local, remote)
+        await placement.publish(0)
+        yield placement

@@ -1,0 +1,189 @@
+"""What a client may ask for. Every setting is honoured, has no effect on a reply, or is refused by name."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic_core import from_json
+
+from sapwood.config.base import Section
+from sapwood.model.tool_calls import CLOSE, call_opening
+from sapwood.records import Message, Tokens
+from sapwood.sampling.endpoint.http import ApiError
+from sapwood.sampling.request import Sampling
+
+if TYPE_CHECKING:
+    from sapwood.model.codec import Codec
+
+# Text with more characters than this for each token of the context is refused before it is tokenised.
+CHARACTERS_PER_TOKEN = 32
+IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier"}
+IGNORED |= {"prompt_cache_key", "prompt_cache_retention"}
+# What is not built, with the values that ask nothing of it.
+UNSUPPORTED: dict[str, list[Any]] = {
+    **{name: [0] for name in ("frequency_penalty", "presence_penalty", "top_logprobs", "min_p", "echo")},
+    **{name: [] for name in ("audio", "functions", "function_call", "prediction", "reasoning_effort", "suffix")},
+    **{name: [] for name in ("verbosity", "web_search_options")},
+    **{name: [1] for name in ("best_of", "repetition_penalty")},
+    "logit_bias": [{}],
+    "modalities": [["text"]],
+    "response_format": [{"type": "text"}],
+}
+
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=256)]],
+    Field(max_length=16),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
+]
+
+
+class Ask(Section):
+    """The settings that both kinds of completion have."""
+
+    model: str = ""
+    max_tokens: PositiveInt | None = None
+    n: Annotated[int, Field(ge=1, le=128)] = 1
+    temperature: Annotated[float, Field(ge=0, le=100)] = 1.0
+    top_p: Annotated[float, Field(ge=0, le=1)] = 1.0
+    top_k: Annotated[int, Field(ge=-1)] = 0
+    stop: Stops = Field(default_factory=list)
+    seed: int | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle_settings(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        given = {name: value for name, value in given.items() if value is not None and name not in IGNORED}
+        for name in given.keys() & UNSUPPORTED:
+            if given.pop(name) not in UNSUPPORTED[name]:
+                raise ApiError(f"{name} is not supported. Leave it out.", name, "unsupported_parameter")
+        return given
+
+    def sampling(self, default_tokens: int) -> Sampling:
+        greedy = self.temperature < 1e-5 or self.top_p < 1e-5  # Smaller values would overflow or leave no token.
+        temperature, top_k = 0.0 if greedy else self.temperature, self.top_k if self.top_k > 0 else None
+        return Sampling(self.max_tokens or default_tokens, temperature, self.top_p, top_k, tuple(self.stop))
+
+
+class Function(BaseModel):
+    name: str
+    arguments: str | dict[str, Any] = ""
+
+
+class ToolCall(BaseModel):
+    id: str = ""
+    function: Function
+
+    def as_object(self) -> dict[str, Any]:
+        arguments, broken = self.function.arguments or {}, {}
+        if isinstance(text := arguments, str):
+            with suppress(ValueError):
+                arguments = from_json(text)
+        if not isinstance(arguments, dict):
+            arguments, broken = {}, {"text": text}
+        function = {"name": self.function.name, "arguments": arguments}
+        return {"id": self.id, "type": "function", "function": function, **broken}
+
+
+class ChatMessage(BaseModel):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str = ""
+    name: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return "" if content is None else content
+        if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+            raise ValueError("only text is supported. Remove the other parts, such as images.")
+        return "".join(part["text"] for part in content)
+
+    def for_template(self) -> Message:
+        message = self.model_dump(exclude_none=True, exclude={"tool_calls"})
+        if self.role == "developer":
+            message["role"] = "system"
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_object() for call in self.tool_calls]
+        return message
+
+
+class NamedTool(BaseModel):
+    type: Literal["function"]
+    function: Function
+
+
+class ChatAsk(Ask):
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=10_000)]
+    tools: Annotated[list[dict[str, Any]], Field(max_length=512)] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+    max_completion_tokens: PositiveInt | None = None
+    logprobs: bool = False
+    stream: bool = False
+    stream_options: dict[str, bool | None] = Field(default_factory=dict)
+
+    @model_validator(mode="after")
+    def _settle(self) -> Self:
+        names = [NamedTool.model_validate(tool).function.name for tool in self.tools]
+        if self.forces_call and not (names and self._forced_name in (None, *names)):
+            raise ApiError("tool_choice asks for a tool that tools does not have.", "tool_choice")
+        self.max_tokens = self.max_completion_tokens or self.max_tokens
+        if self.may_call and not self.parallel_tool_calls:
+            self.stop.append(CLOSE)
+        return self
+
+    @property
+    def may_call(self) -> bool:
+        return bool(self.tools) and self.tool_choice != "none"
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("none", "auto")
+
+    @property
+    def _forced_name(self) -> str | None:
+        return self.tool_choice.function.name if isinstance(self.tool_choice, NamedTool) else None
+
+    def conversation(self) -> list[Message]:
+        return [message.for_template() for message in self.messages]
+
+    def opening(self, codec: "Codec") -> str:
+        """The words that are put in the model's mouth."""
+        return call_opening(codec, self._forced_name) if self.forces_call else ""
+
+    def render(self, codec: "Codec", messages: list[Message], ask: bool = True) -> str:
+        try:
+            return codec.render(messages, self.tools if self.may_call else None, ask)
+        except Exception as error:  # A template may raise anything.
+            raise ApiError(f"messages: the model's chat template refuses them: {error}", "messages") from error
+
+
+class CompletionAsk(Ask):
+    prompt: str | list[Annotated[int, Field(ge=0)]]
+    logprobs: Literal[0] | None = None
+    stream: Literal[False] = False
+    return_token_ids: bool = False
+
+
+def encode_bounded(text: str, codec: "Codec") -> Tokens:
+    if len(text) > codec.context_length * CHARACTERS_PER_TOKEN:
+        raise _too_long(f"{len(text):,} characters", codec)
+    return codec.encode(text)
+
+
+def within_context(prompt: Tokens, codec: "Codec") -> Tokens:
+    """`prompt`, if it leaves room for a reply."""
+    if not prompt:
+        raise ApiError("The prompt is empty.", "prompt")
+    if len(prompt) >= codec.context_length:
+        raise _too_long(f"{len(prompt):,} tokens", codec)
+    return prompt
+
+
+def _too_long(size: str, codec: "Codec") -> ApiError:
+    message = f"This model's maximum context length is {codec.context_length} tokens, and the prompt has {size}."
+    return ApiError(f"{message} Shorten it.", code="context_length_exceeded")
