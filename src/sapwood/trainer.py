@@ -43,13 +43,22 @@ class Trainer:
         if config.control:
             from sapwood import control
 
-            return control.run(config)
+            if not config.cluster:
+                return control.run(config)
+            from sapwood.cluster.environments import remote_workers
+
+            with remote_workers(config, control.RolloutWorker) as (config, workers):
+                return control.run(config, workers)
         if config.mode == "bench":
             self.evaluate(eval_rows)
             return None
         with claim(config.output, ("explore", "train") if config.mode == "both" else (config.mode,)):
             curated = self.curate(reuse=(config.output / "run.db").exists())
             checked = self._check(train_rows, eval_rows, curated)
+            if config.cluster:
+                from sapwood.cluster.run import run_on_cluster
+
+                return run_on_cluster(checked)
             from sapwood.loop.folder import run_in_folder
 
             return run_in_folder(checked, self._place())

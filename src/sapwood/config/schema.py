@@ -72,5 +72,9 @@ class Config(Section):
                 f"buffer.max_staleness: with this synchronizer a batch is up to {self.synchronizer.lag} versions old, "
                 f"so {bound} would drop it. Raise it, or lower sync_interval or sync_offset."
             )
+        if self.cluster and self.device not in ("auto", "cpu", "cuda"):
+            yield f"device: on a cluster, Ray picks each worker's GPU. Use cuda or cpu, not {self.device!r}."
+        if self.cluster and self.control and self.cluster.trainers > 1:
+            yield "cluster.trainers: a control run learns in one process. Remove it, and raise cluster.samplers."
         if train.offline and self.mode == "explore":
             yield f"mode: {train.algorithm} samples nothing, so there is nothing to explore. Remove mode."

@@ -1,0 +1,74 @@
+"""The workers of a control run, as actors."""
+
+import asyncio
+import pickle
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
+from typing import Any
+
+from sapwood.cluster.workers import Pool, connected
+from sapwood.concurrency import run_to_end
+from sapwood.config.control import ControlConfig
+from sapwood.config.load import with_changes
+from sapwood.config.schema import Config
+
+MakeWorker = Callable[[ControlConfig, int, int], Any]
+
+
+@contextmanager
+def remote_workers(config: Config, make: MakeWorker) -> Iterator[tuple[Config, MakeWorker]]:
+    """The config with its number of workers settled, and a function that makes each on the cluster, with `make`."""
+    settings, control = config.cluster, config.control
+    assert settings and control
+    size = control.workers or min(settings.samplers, control.envs)
+    with connected(settings), Pool("samplers", size, settings) as pool:
+        free: SimpleQueue[int] = SimpleQueue()
+        for index in range(size):
+            free.put(index)
+        yield with_changes(config, control={"workers": size}), partial(_RemoteWorker, pool, free, make)
+
+
+class _RemoteWorker:
+    """The run's manager replaces one that raises, so deaths need no care here."""
+
+    def __init__(
+        self, pool: Pool, free: SimpleQueue[int], make: MakeWorker, config: ControlConfig, envs: int, seed: int
+    ) -> None:
+        self._free, self._index, self._timeout = free, free.get(), config.timeout
+        try:
+            self._worker = run_to_end(pool.start(self._index, pool.pack(partial(_Copying, make, config, envs, seed))))
+        except BaseException:
+            free.put(self._index)
+            raise
+
+    def set_weights(self, weights: Any) -> None:
+        self._call("set_weights", pickle.dumps(weights))
+
+    def collect(self) -> Any:
+        return pickle.loads(self._call("collect"))
+
+    def close(self) -> None:
+        run_to_end(self._worker.close())
+        self._free.put(self._index)
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        try:
+            return run_to_end(asyncio.wait_for(self._worker.call(method, *arguments), self._timeout))
+        except TimeoutError:
+            raise TimeoutError(f"a worker gave no answer in {self._timeout:g} s (control.timeout)") from None
+
+
+class _Copying:
+    """Arrays that Ray passes may only be read, so they go as bytes."""
+
+    def __init__(self, make: MakeWorker, config: ControlConfig, envs: int, seed: int) -> None:
+        self._worker = make(config, envs, seed)
+        self.close = self._worker.close
+
+    def set_weights(self, weights: bytes) -> None:
+        self._worker.set_weights(pickle.loads(weights))
+
+    def collect(self) -> bytes:
+        return pickle.dumps(self._worker.collect())

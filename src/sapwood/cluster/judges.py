@@ -1,0 +1,111 @@
+"""A panel whose judges run on workers. Choosing judges, filling their parameters and weighing stay on the driver."""
+
+import asyncio
+import logging
+from collections.abc import Collection, Sequence
+from contextlib import AsyncExitStack
+from functools import partial
+from typing import Any, Self
+
+from sapwood.cluster.workers import NoRoom, Pool, Worker, WorkerDied
+from sapwood.concurrency import together
+from sapwood.config.cluster import ClusterConfig
+from sapwood.config.judges import JudgeConfig
+from sapwood.judges.judge import Judge
+from sapwood.judges.panel import Panel
+from sapwood.judges.runner import Runner
+from sapwood.judges.scores import JudgeFailure, Verdict, describe
+
+log = logging.getLogger("sapwood")
+
+
+class Bench:
+    """What a worker holds. It runs judges as a panel on one machine does, with their processes and time limits."""
+
+    def __init__(self, judges: Sequence[JudgeConfig]) -> None:
+        self._runners = {judge.name: Runner(Judge(judge, ()), inline=False) for judge in judges}
+
+    async def open(self) -> None:
+        await together(runner.start() for runner in self._runners.values())
+
+    async def judge(self, name: str, arguments: dict[str, Any], size: int | None) -> Verdict | str:
+        """A failure is put in words here, where its traceback is."""
+        try:
+            return await self._runners[name].call(arguments, size)
+        except Exception as error:
+            return describe(error)
+
+    async def close(self) -> None:
+        await together(runner.close() for runner in self._runners.values())
+
+
+class ClusterPanel(Panel):
+    def __init__(
+        self, judges: Sequence[JudgeConfig], settings: ClusterConfig, provided: Collection[str], total_steps: int | None
+    ) -> None:
+        super().__init__(judges, False, provided, total_steps)
+        # A judge that is not isolated shares the program's state, so it stays with the program.
+        sent = [runner.judge for runner in self._runners.values() if runner.judge.config.isolate]
+        self._runners |= {judge.name: _RemoteRunner(judge, self) for judge in sent}
+        self._pool = Pool("judges", settings.judges, settings)
+        self._bench = self._pool.pack(partial(Bench, [judge.config for judge in sent]))
+        self._loads = [0] * settings.judges
+
+    async def __aenter__(self) -> Self:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._pool)
+            self._workers = [asyncio.create_task(self._start(index)) for index in range(self._pool.size)]
+            stack.push_async_callback(self._close_workers)
+            await asyncio.gather(*self._workers)
+            await super().__aenter__()
+            self._stack = stack.pop_all()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        async with self._stack:
+            await super().__aexit__()
+
+    async def call(self, name: str, arguments: dict[str, Any], size: int | None) -> Verdict:
+        for _ in range(self._pool.settings.restarts + 1):
+            index = min(range(len(self._loads)), key=lambda i: (not self._workers[i].done(), self._loads[i]))
+            starting = self._workers[index]
+            self._loads[index] += 1
+            try:
+                verdict = await (await asyncio.shield(starting)).call("judge", name, arguments, size)
+                break
+            except (WorkerDied, NoRoom) as death:
+                verdict = str(death)
+                if self._workers[index] is starting:
+                    log.warning(f"{death} It is being replaced, and its replies are judged again.")
+                    self._workers[index] = asyncio.create_task(self._start(index))
+            finally:
+                self._loads[index] -= 1
+        if isinstance(verdict, str):
+            raise JudgeFailure(verdict)
+        return verdict
+
+    async def _start(self, index: int) -> Worker:
+        worker = await self._pool.start(index, self._bench)
+        await worker.call("open")
+        return worker
+
+    async def _close_workers(self) -> None:
+        for starting in self._workers:
+            starting.cancel()
+        started = await asyncio.gather(*self._workers, return_exceptions=True)
+        await together(worker.close() for worker in started if isinstance(worker, Worker))
+
+
+class _RemoteRunner(Runner):
+    def __init__(self, judge: Judge, panel: ClusterPanel) -> None:
+        super().__init__(judge, inline=False)
+        self._panel = panel
+
+    async def start(self) -> None:
+        self._everywhere = asyncio.Semaphore(self.judge.config.concurrency)
+
+    async def call(self, arguments: dict[str, Any], size: int | None = None) -> Verdict:
+        if any(name in arguments for name in self.judge.provided):  # A live sandbox cannot travel.
+            return await super().call(arguments, size)
+        async with self._everywhere:
+            return await self._panel.call(self.judge.name, arguments, size)

@@ -1,0 +1,124 @@
+"""The loop's `Placement` on a cluster: ranks that train, and replicas that sample with their own copy of the weights."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import ray
+from safetensors.torch import load_file
+
+from sapwood.cluster.rank import Follower, Rank
+from sapwood.cluster.replica import Replica
+from sapwood.cluster.sampler import ReplicatedSampler
+from sapwood.cluster.shares import divide
+from sapwood.cluster.workers import Pool, TrainerDied, Worker, WorkerDied
+from sapwood.concurrency import together
+from sapwood.config.schema import Config
+from sapwood.errors import SapwoodError
+from sapwood.learn.checkpoints import Checkpoints
+from sapwood.learn.learner import Figures
+from sapwood.learn.samples import Sample
+from sapwood.model.codec import Codec
+from sapwood.model.loading import export_model
+
+# The rest may be large, or hold secrets and objects that cannot travel.
+SENT_TO_WORKERS = ("model", "seed", "precision", "trust_remote_code", "rollout", "train", "cluster")
+
+
+class ClusterPlacement:
+    shares_weights = False
+
+    def __init__(self, config: Config, codec: Codec, sampler: ReplicatedSampler) -> None:
+        self.config, self.codec, self.sampler = config, codec, sampler
+        self.flat_reason: str | None = None
+        self.ranks: list[Worker] = []
+        self._checkpoints = config.output / "checkpoints"
+        self._published = True
+        self._loaded: Path | None = None
+        """The checkpoint whose weights the ranks hold, if they have not learned since they loaded it."""
+
+    async def start_ranks(self, pool: Pool, config: Config) -> None:
+        parcel = pool.pack(Follower if self.config.mode == "explore" else Rank)
+        try:
+            self.ranks = await together(pool.start(index, parcel) for index in range(pool.size))
+            meeting = await self.ranks[0].call("open_meeting", pool.size)
+        except WorkerDied as death:
+            raise TrainerDied(str(death)) from death
+        self._checkpoints.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile(dir=self._checkpoints, prefix=".shared-") as marker:
+            await self._all("check_sharing", Path(marker.name))
+        await self._each("join", range(pool.size), pool.size, meeting, config.device)
+        self.flat_reason, *_ = await self._all("build", pool.pack(config))
+
+    async def update(self, samples: Sequence[Sample], step: int, steps: int) -> Figures:
+        self._published, self._loaded = False, None
+        return (await self._each("update", divide(samples, len(self.ranks)), step, steps, step - 1))[0]
+
+    async def loss(self, samples: Sequence[Sample]) -> float:
+        return sum(await self._each("loss", divide(samples, len(self.ranks))))
+
+    async def publish(self, step: int) -> None:
+        if self.sampler.replicas and not self._published:
+            await self.sampler.publish(step, (await self._all("put_weights"))[0])
+            self._published = True
+
+    async def save(self, folder: Path) -> None:
+        await self._all("save", folder)
+
+    async def load(self, folder: Path, step: int, weights_only: bool = False) -> None:
+        await self._all("load", folder, weights_only)
+        self._published, self._loaded = False, folder
+
+    async def export(self, folder: Path) -> None:
+        """From the checkpoint, which the last step always has. So `folder` need only exist on this machine."""
+        latest = Checkpoints(self._checkpoints).latest()
+        assert latest
+        export_model(self.config, load_file((self._loaded or latest.path) / "weights.safetensors"), self.codec, folder)
+
+    async def _all(self, method: str, *arguments: Any) -> list[Any]:
+        return await self._gather(method, [arguments] * len(self.ranks))
+
+    async def _each(self, method: str, own: Sequence[Any], *common: Any) -> list[Any]:
+        return await self._gather(method, [(first, *common) for first in own])
+
+    async def _gather(self, method: str, arguments: Sequence[Sequence[Any]]) -> list[Any]:
+        try:
+            try:
+                return await together(rank.call(method, *own) for rank, own in zip(self.ranks, arguments))
+            except (SapwoodError, WorkerDied):
+                raise
+            except Exception:
+                # A rank's death may first be heard of as a broken connection at another.
+                await together(rank.node() for rank in self.ranks)
+                raise
+        except WorkerDied as death:
+            raise TrainerDied(str(death)) from death
+
+
+@asynccontextmanager
+async def place_on_cluster(
+    config: Config, codec: Codec, inline: bool = False, *, samples: bool = True
+) -> AsyncIterator[ClusterPlacement]:
+    """Without `samples`, no replicas are started."""
+    settings, gpu = config.cluster, uses_gpus(config)
+    assert settings
+    sent = Config.model_construct(
+        device="cuda" if gpu else "cpu", **{key: getattr(config, key) for key in SENT_TO_WORKERS}
+    )
+    trains = config.mode != "explore"
+    trainers = Pool("trainers", settings.trainers if trains else 1, settings, gpu and trains, pack=gpu)
+    samplers = Pool("samplers", settings.samplers if samples else 0, settings, gpu)
+    async with AsyncExitStack() as stack:
+        pools = [stack.enter_context(pool) for pool in (trainers, samplers) if pool.size]
+        if trains and (config.synchronizer.lag or config.rollout.partial):
+            trainers.rivals = samplers.rivals = pools  # In lock-step they take turns, and each has all the cores.
+        placement = ClusterPlacement(config, codec, ReplicatedSampler(samplers, samplers.pack(partial(Replica, sent))))
+        await together([placement.start_ranks(trainers, sent), stack.enter_async_context(placement.sampler)])
+        yield placement
+
+
+def uses_gpus(config: Config) -> bool:
+    return config.device == "cuda" or (config.device == "auto" and ray.cluster_resources().get("GPU", 0) > 0)

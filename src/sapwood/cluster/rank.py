@@ -1,0 +1,109 @@
+"""A worker that trains, and one that only reads another process's checkpoints."""
+
+import os
+import socket
+from collections import deque
+from collections.abc import Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+
+from sapwood.cluster import weights
+from sapwood.cluster.parcel import Parcel
+from sapwood.cluster.replicated import ReplicatedLearner
+from sapwood.config.load import with_changes
+from sapwood.config.schema import Config
+from sapwood.errors import ConfigError
+from sapwood.learn.learner import Figures
+from sapwood.learn.optimiser import VALUE_HEAD
+from sapwood.learn.samples import Sample
+from sapwood.model.hardware import choose_device, choose_dtype
+
+# A rank may wait long for a slower one. It is Ray that notices a dead one.
+PATIENCE = timedelta(days=1)
+
+
+class Rank:
+    def __init__(self) -> None:
+        self._host = ray.util.get_node_ip_address()
+        self._store: dist.TCPStore | None = None
+
+    def check_sharing(self, marker: Path) -> None:
+        if not marker.exists():
+            raise ConfigError(
+                f"output: the node {self._host} does not see {marker.parent}. "
+                "Put it on a file system that the trainers' nodes and this one mount at the same path."
+            )
+
+    def open_meeting(self, size: int) -> tuple[str, int]:
+        """Listen for the other ranks, on this node's address in the cluster and on no other."""
+        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
+        listener = socket.create_server((self._host, 0), family=family)
+        port = listener.getsockname()[1]
+        self._store = dist.TCPStore(
+            self._host, port, size, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        return self._host, port
+
+    def join(self, rank: int, size: int, meeting: tuple[str, int], device: str) -> None:
+        # Gloo would go by the host's name, which many systems resolve to the loopback.
+        for interface, addresses in psutil.net_if_addrs().items():
+            if any(address.address == self._host for address in addresses):
+                os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        store = self._store or dist.TCPStore(*meeting, size)
+        # Votes and figures stay on the CPU, where they never wait for a GPU's queue.
+        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
+
+    def build(self, parcel: Parcel) -> str | None:
+        """Load the model of the config in `parcel`. Returns why it takes flat rows, if it does."""
+        config: Config = parcel.open()
+        device, size = choose_device(config.device), dist.get_world_size()
+        # Nodes may differ in what they would choose, and the ranks must agree.
+        dist.all_reduce(narrow := torch.tensor(int(choose_dtype(config.precision, device) == torch.bfloat16)))
+        config = with_changes(config, precision="bf16" if narrow == size else "fp32")
+        if config.cluster and config.cluster.strategy == "fsdp" and size > 1:
+            from sapwood.cluster.sharded import ShardedLearner
+
+            self.learner: ReplicatedLearner = ShardedLearner(config)
+        else:
+            self.learner = ReplicatedLearner(config)
+        return self.learner.model.flat_reason
+
+    def update(self, samples: Sequence[Sample], step: int, steps: int, own_version: int | None) -> Figures:
+        return self.learner.update(samples, step, steps, own_version)
+
+    def loss(self, samples: Sequence[Sample]) -> float:
+        return self.learner.loss(samples)
+
+    def put_weights(self) -> list[Any] | None:
+        if dist.get_rank() == 0:
+            return weights.put(self.learner.trained_weights())
+        deque(self.learner.trained_weights(), 0)
+        return None
+
+    def save(self, folder: Path) -> None:
+        self.learner.optimiser.save(folder)
+
+    def load(self, folder: Path, weights_only: bool) -> None:
+        self.learner.model.weights_will_change()
+        self.learner.optimiser.load(folder, weights_only)
+
+
+class Follower(Rank):
+    """Stands in for the trainers in the mode `explore`. It holds no model."""
+
+    def build(self, parcel: Parcel) -> None:
+        return None
+
+    def load(self, folder: Path, weights_only: bool) -> None:
+        self._loaded = load_file(folder / "weights.safetensors")
+
+    def put_weights(self) -> list[Any]:
+        return weights.put(pair for pair in self._loaded.items() if not pair[0].startswith(VALUE_HEAD))

@@ -1,0 +1,50 @@
+"""Data-parallel training: each rank has the whole model, and the ranks add up their gradients once an update.
+
+That is what DistributedDataParallel does under `no_sync`. Its wrapper is left out because it pairs each backward pass
+with one forward pass and reduces the parameters' own gradients, whereas a tree walk holds several passes at a time
+and gathers gradients in the fp32 originals. Samples are weighted over the whole step, so the sum is not divided.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch.distributed as dist
+from torch import Tensor
+
+from sapwood.learn.learner import Figures, Learner
+from sapwood.learn.optimiser import Optimiser
+
+
+def add_up(tensors: Iterable[Tensor]) -> None:
+    """Replace each with its sum over the ranks."""
+    if dist.get_world_size() > 1:
+        for work in [dist.all_reduce(tensor, async_op=True) for tensor in tensors]:
+            work.wait()
+
+
+class ReplicatedOptimiser(Optimiser):
+    def gradients(self) -> list[Tensor]:
+        add_up(gradients := super().gradients())
+        return gradients
+
+    def _write(self, tensors: dict[str, Tensor], path: Path) -> None:
+        if dist.get_rank() == 0:
+            super()._write(tensors, path)
+
+
+class ReplicatedLearner(Learner):
+    optimiser_type: type[Optimiser] = ReplicatedOptimiser
+
+    def summarise(self, sums: dict[str, float]) -> Figures:
+        everyone: list[dict[str, float]] = [{}] * dist.get_world_size()
+        dist.all_gather_object(everyone, dict(sums))
+        totals: Counter[str] = Counter()
+        for part in everyone:
+            totals.update(part)
+        return super().summarise(totals)  # type: ignore[arg-type]
+
+    def trained_weights(self) -> Iterator[tuple[str, Tensor]]:
+        """Whole, and as the sampler computes with them. Every rank must go through them."""
+        parameters = self.model.network.named_parameters()
+        return ((name, parameter) for name, parameter in parameters if name in self.optimiser.originals)

@@ -1,0 +1,45 @@
+"""A run on a cluster is the run in its folder, opened again whenever a trainer dies."""
+
+import logging
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
+from sapwood.cluster.judges import ClusterPanel
+from sapwood.cluster.placement import place_on_cluster
+from sapwood.cluster.sandboxes import remote_sandboxes
+from sapwood.cluster.workers import TrainerDied, connected
+from sapwood.curate import experience_pipeline
+from sapwood.errors import RunError
+from sapwood.learn.checkpoints import Checkpoints
+from sapwood.loop.folder import run_in_folder
+from sapwood.loop.preflight import Checked, needs_of
+from sapwood.rollout.choice import workflow_for
+
+log = logging.getLogger("sapwood")
+
+
+def run_on_cluster(checked: Checked) -> None:
+    """The caller holds the folder's lock."""
+    config, settings = checked.config, checked.config.cluster
+    assert settings
+    sampled_splits = {split for split in checked.tasks if needs_of(config, split) == "prompt"}
+    samples = bool(sampled_splits - ({"train"} if config.mode == "train" else set()))
+    if settings.judges and samples:
+        checked = replace(
+            checked, panel=ClusterPanel(config.judges, settings, checked.workflow.provides, config.train.steps)
+        )
+    deaths, resumed_at = 0, None
+    with connected(settings), remote_sandboxes(settings) if settings.sandboxes else nullcontext():
+        while True:
+            try:
+                return run_in_folder(checked, partial(place_on_cluster, samples=samples))
+            except TrainerDied as death:
+                checkpoint = Checkpoints(config.output / "checkpoints").latest()
+                deaths, resumed_at = deaths + 1 if checkpoint == resumed_at else 1, checkpoint
+                if deaths > settings.restarts:
+                    raise RunError(
+                        f"Trainers died {deaths} times with no checkpoint in between (cluster.restarts). {death}"
+                    ) from death
+                log.warning(f"{death} The run goes back to its last checkpoint, and keeps its stored rollouts.")
+            checked = replace(checked, workflow=workflow_for(config), pipeline=experience_pipeline(config))
