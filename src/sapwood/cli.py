@@ -104,6 +104,28 @@ def export(run_dir: Path, destination: Path, layout: Layout = Layout.rollouts) -
 
 
 @serve.command()
+def model(
+    name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key.path=value]...", show_default=False)] = None,
+    weights_from: Annotated[Path | None, typer.Option(help="Let clients load weights from under this folder.")] = None,
+    host: Host = "127.0.0.1",
+    port: Port = 8000,
+    token: Token = None,
+) -> None:
+    """An OpenAI-compatible endpoint. It reads device, precision and rollout.memory_gb from the overrides."""
+    from sapwood.config.load import apply_override, validate
+    from sapwood.config.schema import Config
+
+    settings = {"model": name}
+    for override in overrides or ():
+        apply_override(settings, override)
+    config = validate(Config, settings)
+    from sapwood.sampling.endpoint import server
+
+    server.serve(config, host, port, token, weights_from)
+
+
+@serve.command()
 def processor(
     root: Annotated[Path, typer.Option(help="It reads only configs under this folder.")] = Path(),
     host: Host = "127.0.0.1",

@@ -75,6 +75,10 @@ class Trainer:
         from sapwood.loop.dry_run import dry_run
 
         check_resume(self.config)
+        if self.config.sampler:
+            from sapwood.sampling.remote import check_server
+
+            run_to_end(check_server(self.config, checked.codec))
         with tempfile.TemporaryDirectory() as scratch:
             return run_to_end(dry_run(checked, Path(scratch)))
 
@@ -128,6 +132,10 @@ class Trainer:
         return check(config, sources, inline)
 
     def _place(self) -> "Place":
+        if self.config.sampler:
+            from sapwood.loop.remote_placement import place_remotely
+
+            return place_remotely
         from sapwood.loop.placement import place_locally
 
         return place_locally

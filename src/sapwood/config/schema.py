@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PrivateAttr, model_validator
+from pydantic import Discriminator, Field, NonNegativeInt, PrivateAttr, Tag, model_validator
 
 from sapwood.config.agent import AgentConfig
 from sapwood.config.base import LocalPath, PathOrHubName, Section
@@ -14,8 +14,15 @@ from sapwood.config.curate import DataProcessorConfig
 from sapwood.config.data import DataConfig
 from sapwood.config.judges import Judges
 from sapwood.config.monitor import MonitorConfig
+from sapwood.config.outside import OutsideAgentConfig, is_outside_agent
 from sapwood.config.remote import RemoteSamplerConfig
 from sapwood.config.training import BufferConfig, EvalConfig, RolloutConfig, SynchronizerConfig, TrainConfig
+
+# The tags are not identifiers, which keeps them out of the keys in error messages.
+Agent = Annotated[
+    Annotated[AgentConfig, Tag("built-in")] | Annotated[OutsideAgentConfig, Tag("one's own")],
+    Discriminator(lambda given: "one's own" if is_outside_agent(given) else "built-in"),
+]
 
 
 class Config(Section):
@@ -41,7 +48,7 @@ class Config(Section):
     buffer: BufferConfig = Field(default_factory=BufferConfig)
     synchronizer: SynchronizerConfig = Field(default_factory=SynchronizerConfig)
     monitor: MonitorConfig = Field(default_factory=MonitorConfig)
-    agent: AgentConfig | None = None
+    agent: Agent | None = None
     data_processor: DataProcessorConfig | None = None
     control: ControlConfig | None = None
     cluster: ClusterConfig | None = None
