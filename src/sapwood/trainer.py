@@ -14,7 +14,7 @@ from sapwood.curate import CurationReport, curate, curated_source
 from sapwood.data import Split
 from sapwood.errors import ConfigError
 from sapwood.loop.preflight import Checked, check, needs_of
-from sapwood.records import Task
+from sapwood.records import Item, Task
 from sapwood.store.lock import claim
 
 if TYPE_CHECKING:
@@ -92,14 +92,13 @@ class Trainer:
             return control.evaluate(config, video)
         if video:
             raise ConfigError("--video: only a control run has something to film.")
-        if needs_of(config, "eval") != "prompt":
-            raise ConfigError("judges: missing. An evaluation scores sampled replies with them.")
-        if trained and (config.output / "model").exists():
-            config = with_changes(config, model=str(config.output / "model"))
-        checked = check(config, {"eval": config.data.eval if rows is None else rows})
-        from sapwood.loop.measuring import evaluate_model
+        model, results, _ = self._measure(rows, trained)
+        return {"model": model, **results}
 
-        return {"model": config.model, **run_to_end(evaluate_model(checked))}
+    @in_own_keys
+    def best_of_n(self, rows: Any = None, *, trained: bool = True) -> list[Item | None]:
+        """For each row, the best of the replies that `evaluate` scores, or None if none of them has a score."""
+        return self._measure(rows, trained)[2]
 
     @in_own_keys
     def curate(self, *, limit: int | None = None, reuse: bool = False) -> CurationReport | None:
@@ -117,6 +116,17 @@ class Trainer:
         if report := curate(self.config, pass_rates, limit, reuse):
             report.print()
         return report
+
+    def _measure(self, rows: Any, trained: bool) -> tuple[str | None, Mapping[str, Any], list[Item | None]]:
+        config, local = self.config, self.config.eval.base_url is None
+        if needs_of(config, "eval") != "prompt":
+            raise ConfigError("judges: missing. An evaluation scores sampled replies with them.")
+        if local and trained and (config.output / "model").exists():
+            config = with_changes(config, model=str(config.output / "model"))
+        checked = check(config, {"eval": config.data.eval if rows is None else rows}, local=local)
+        from sapwood.loop.measuring import evaluate_model
+
+        return config.model, *run_to_end(evaluate_model(checked))
 
     def _check(self, train_rows: Any, eval_rows: Any, curated: CurationReport | None, inline: bool = False) -> Checked:
         config = self.config

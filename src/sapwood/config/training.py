@@ -172,6 +172,10 @@ class EvalConfig(Section):
     """Export the weights with the best evaluation reward, and not the last."""
     patience: PositiveInt | None = None
     """Stop after this many evaluations with no better reward."""
+    base_url: str | None = None
+    """For `sapwood eval`: ask this OpenAI-compatible endpoint for `model`, and load no weights."""
+    api_key_env: str | None = None
+    """The environment variable that holds the key for `base_url`."""
 
     @model_validator(mode="after")
     def _needs_regular_evaluation(self) -> Self:

@@ -94,7 +94,7 @@ class Runner:
 
         async def here() -> Verdict:
             call = partial(judge.function, **arguments, **judge.args)
-            returned = call() if self._inline or judge.is_async else await _on_thread(call)
+            returned = call() if self._inline or judge.is_async else await on_thread(call)
             return verdict.accept(await returned if inspect.isawaitable(returned) else returned)
 
         return await Limit(judge.timeout).run(here())
@@ -120,7 +120,7 @@ def _by_value(function: Callable[..., Any], args: dict[str, Any]) -> bytes:
         cloudpickle.unregister_pickle_by_value(module)
 
 
-async def _on_thread(call: Callable[[], Any]) -> Any:
+async def on_thread(call: Callable[[], Any]) -> Any:
     outcome: Future[Any] = Future()
 
     def work() -> None:

@@ -39,7 +39,7 @@ def samples_of(groups: Sequence[Group], config: Config, skip_idle: bool = True) 
             is_aside = group.id < 0  # From `data.demonstrations`, and not the data of SFT or DPO itself.
             (imitated if is_aside else sampled).extend((item, _sample(item, is_aside)) for item in group.items)
         else:
-            sampled += [(item, _sample(item, imitated=False)) for item in _credit(group, algorithm)]
+            sampled += [(item, _sample(item, imitated=False)) for item in assign_advantages(group, algorithm)]
 
     imitation_share = train.mix_weight if sampled and imitated else float(bool(imitated))
     for part, weighting, share in (
@@ -63,7 +63,7 @@ def samples_of(groups: Sequence[Group], config: Config, skip_idle: bool = True) 
 NO_SIGNAL = "its advantage is 0"
 
 
-def _credit(group: Group, algorithm: Algorithm) -> list[Item]:
+def assign_advantages(group: Group, algorithm: Algorithm) -> list[Item]:
     """The items that can be trained, with their advantages set."""
     for item in group.items:
         if item.left_out == NO_SIGNAL:

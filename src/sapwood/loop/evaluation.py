@@ -7,9 +7,11 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from sapwood.concurrency import together
+from sapwood.config.agent import AgentConfig
 from sapwood.errors import RunError
 from sapwood.loop.figures import reply_figures
 from sapwood.records import Group, Item, Task
+from sapwood.rollout.agents.credit import TurnTree
 from sapwood.rollout.runner import Runner
 
 REPLIES_AT_ONCE = 1024
@@ -49,22 +51,30 @@ async def evaluate(
     if temperature is None:
         temperature = 0.0 if config.eval.samples == 1 else config.rollout.temperature
     groups = await sample_tasks(runner, tasks, config.eval.samples, temperature, step, progress)
-    return summarise(groups, config.eval.judge, runner.panel.names), groups
+    searched = isinstance(config.agent, AgentConfig) and config.agent.search is not None and config.eval.samples > 1
+    return summarise(groups, config.eval.judge, runner.panel.names, searched), groups
 
 
-def summarise(groups: Sequence[Group], judge: str | None, judges: Sequence[str]) -> dict[str, float | None]:
-    """A reply with no score is left out, and counted in `unscored`."""
+def summarise(
+    groups: Sequence[Group], judge: str | None, judges: Sequence[str], searched: bool = False
+) -> dict[str, float | None]:
+    """A reply with no score is left out, and counted in `unscored`.
+
+    The leaves of a search are not independent. So they give no pass@k, and each counts toward the accuracy by the
+    chance that a single rollout would have ended there.
+    """
     shares: dict[str, list[float]] = defaultdict(list)
     for group in groups:
         if not (marked := marks(group, judge, judges)):
             continue
-        count, right = len(marked), sum(correct for _, correct in marked)
-        shares["accuracy"].append(right / count)
-        if (size := len(group.items)) > 1:
+        scored, correct = [item for item, _ in marked], [float(is_right) for _, is_right in marked]
+        shares["accuracy"].append(TurnTree(scored).values(correct)[None] if searched else fmean(correct))
+        if (size := len(group.items)) > 1 and not searched:
             for k in sorted({2**power for power in range(1, size.bit_length())} | {size}):
-                shares[f"pass@{k}"].append(pass_at(min(k, count), count, right))
-            best = best_of([item for item, _ in marked])
-            shares["best_of_n"].append(next(correct for item, correct in marked if item is best))
+                shares[f"pass@{k}"].append(pass_at(min(k, len(scored)), len(scored), int(sum(correct))))
+        if size > 1 or searched:
+            best = best_of(scored)
+            shares["best_of_n"].append(next(is_right for item, is_right in marked if item is best))
     items = [item for group in groups for item in group.items]
     if not shares:
         reason = next((why for item in items for why in (item.left_out, *item.judger.errors.values()) if why), None)
@@ -73,6 +83,7 @@ def summarise(groups: Sequence[Group], judge: str | None, judges: Sequence[str])
         **reply_figures(items),
         "rows": len(shares["accuracy"]),
         "unscored": sum(i.reward is None for i in items),
+        **({"leaves": len(items) / len(groups)} if searched else {}),
     }
     for name, values in shares.items():
         results[name] = fmean(values)

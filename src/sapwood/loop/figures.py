@@ -19,6 +19,9 @@ def reply_figures(items: Sequence[Item]) -> dict[str, float | None]:
         figures[f"reward/{name}"] = _mean(judger.reward[name] for judger in judged)
         figures[f"judge_failures/{name}"] = _mean(name in judger.errors for judger in judged)
     finished = [item for item in items if item.rollout.finished]
+    if any(item.agent.turns for item in finished):
+        figures["turns"] = _mean(len(item.agent.turns) for item in finished)
+        figures["tool_errors"] = _mean(item.agent.extra_info.get("tool_errors") for item in finished)
     return figures | {
         "unparsed": _mean(bool(item.judger.unparsed) for item in finished),
         "cut_off": _mean(item.rollout.finish_reason == "length" for item in finished),

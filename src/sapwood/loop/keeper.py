@@ -96,6 +96,7 @@ class Keeper:
                 self.runner, tasks, step, lambda n: self.monitor.activity("Evaluating", n, len(tasks))
             )
         self.monitor.activity("Evaluating")
+        tasks = [self.checked.workflow.prepare(task) for task in tasks]
         groups = demonstration_groups(self.checked.codec, tasks, range(len(tasks)), step, paired=needs == "pair")
         return {"loss": await self.placement.loss(samples_of(groups, self.config))}, []
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from sapwood import monitor
 from sapwood.config.schema import Config
@@ -49,7 +49,7 @@ class _Problems:
             raise type(self.errors[0])(*(problem for error in self.errors for problem in error.problems))
 
 
-def check(config: Config, sources: dict[Split, Any], inline: bool = False) -> Checked:
+def check(config: Config, sources: dict[Split, Any], inline: bool = False, local: bool = True) -> Checked:
     """`sources` has the splits that are needed. Raises one error with every problem that was found."""
     problems, tasks, warnings = _Problems(), {}, []
     with problems.collect():
@@ -83,6 +83,8 @@ def check(config: Config, sources: dict[Split, Any], inline: bool = False) -> Ch
     problems.raise_any()
     assert panel
     warnings += panel.warnings(task for task_set in sampled for task in task_set) if sampled else []
+    if not local:  # An endpoint has its own tokenizer.
+        return Checked(config, tasks, panel, workflow, pipeline, cast("Codec", None), warnings)
 
     # Only now, because the tokenizer takes seconds to import and a bad row should not wait for it.
     from sapwood.loop.lengths import fit_to_context

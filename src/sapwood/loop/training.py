@@ -94,7 +94,7 @@ class Loop:
         first = (step - 1 - own_data * train.sft_warmup_steps) * count
         draws = range(first, first + count)
         ids = draws if own_data else [-1 - draw for draw in draws]
-        drawn = [tasks.draw(draw, self.config.seed) for draw in draws]
+        drawn = [self.checked.workflow.prepare(tasks.draw(draw, self.config.seed)) for draw in draws]
         groups = demonstration_groups(self.checked.codec, drawn, ids, step, own_data and train.algorithm == "dpo")
         if step <= self.schedule.warmup:
             if (stored := self.store.batch(step)) is not None:

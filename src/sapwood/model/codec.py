@@ -10,6 +10,7 @@ from transformers.utils import logging
 
 from sapwood.config.schema import Config
 from sapwood.errors import ConfigError
+from sapwood.model.tool_calls import with_tools_as_text
 from sapwood.records import Message, Task, Tokens
 
 
@@ -63,6 +64,7 @@ class Codec:
 
     def render(self, messages: list[Message], tools: list[dict[str, Any]] | None = None, ask: bool = True) -> str:
         """A conversation as the model reads it. With `ask`, it ends where the assistant's reply starts."""
+        messages = with_tools_as_text(messages, tools, str(self.tokenizer.chat_template))
         if self.tokenizer.chat_template is None:
             return self._render_plainly(messages)
         return self.tokenizer.apply_chat_template(
@@ -71,7 +73,7 @@ class Codec:
 
     def is_chat(self, task: Task) -> bool:
         templated = self._data.chat_template and self.tokenizer.chat_template is not None
-        return templated or not isinstance(task.prompt, str)
+        return templated or bool(task.tools) or not isinstance(task.prompt, str)
 
     def prompt_text(self, task: Task, prefixed: bool = True) -> str:
         text = self.render(task.messages, task.tools) if self.is_chat(task) else f"{self._plain_start}{task.prompt}"

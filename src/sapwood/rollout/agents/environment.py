@@ -1,0 +1,88 @@
+"""The user's environments: `reset`, `step`, and optionally `fork` and `close`, each plain or async."""
+
+import inspect
+from collections.abc import Iterator
+from copy import deepcopy
+from math import isfinite
+from typing import Any, NamedTuple
+
+from sapwood.config.agent import AgentConfig
+from sapwood.config.code import load_code
+from sapwood.errors import ConfigError, RunError
+from sapwood.judges.parameters import Parameters
+from sapwood.judges.scores import describe
+from sapwood.records import Task
+from sapwood.rollout.agents.calls import call, output_of
+
+
+class Step(NamedTuple):
+    """What `step` returns. A plain tuple will do."""
+
+    observation: Any
+    reward: float = 0.0
+    done: bool = False
+
+
+class Environments:
+    """Makes and drives the instances of `agent.environment`."""
+
+    def __init__(self, settings: AgentConfig, inline: bool) -> None:
+        assert settings.environment
+        self._settings, self._inline = settings, inline
+        self._kind = kind = load_code(settings.environment, "agent.environment")
+        if not (inspect.isclass(kind) and hasattr(kind, "reset") and hasattr(kind, "step")):
+            raise ConfigError(f"agent.environment: expected a class with reset and step, not {kind!r:.60}.")
+        try:
+            inspect.signature(kind).bind()
+        except TypeError as error:
+            raise ConfigError(f"agent.environment: {error}. It is made with none: take columns in reset.") from None
+        _, *parameters = inspect.signature(kind.reset).parameters.values()
+        named = {one.name: one for one in parameters if one.kind in (one.POSITIONAL_OR_KEYWORD, one.KEYWORD_ONLY)}
+        takes_all = any(one.kind is one.VAR_KEYWORD for one in parameters)
+        self._parameters = Parameters(named, takes_all, set(), whole_group=False)
+
+    def problems(self, task: Task) -> Iterator[str]:
+        found = self._arguments(task, 0)
+        for name in self._parameters.required:
+            if name not in found:
+                yield f"{name}: the environment's reset needs it. {self._parameters.fix(name, task)}"
+
+    async def new(self) -> Any:
+        return await self._call(self._kind)
+
+    async def reset(self, environment: Any, task: Task, seed: int) -> str:
+        return self._text(await self._call(environment.reset, **deepcopy(self._arguments(task, seed))))
+
+    async def step(self, environment: Any, action: str) -> Step:
+        returned = await self._call(environment.step, action)
+        if not (isinstance(returned, tuple) and len(returned) == 3 and isfinite(returned[1])):
+            raise ValueError(f"step must return (observation, finite reward, done), not {returned!r:.80}")
+        return Step(self._text(returned[0]), float(returned[1]), bool(returned[2]))
+
+    async def fork(self, environment: Any) -> Any | None:
+        """None if it has no `fork`. A copy made behind its back might share files or connections with it."""
+        if not hasattr(environment, "fork"):
+            return None
+        try:
+            branch = await self._call(environment.fork)
+        except Exception as error:
+            raise RunError(f"agent.environment: fork failed: {describe(error)}") from error
+        if branch is environment or branch is None:
+            raise RunError("agent.environment: fork must return a new environment in the same state.")
+        return branch
+
+    async def close(self, environment: Any) -> None:
+        if hasattr(environment, "close"):
+            await self._call(environment.close)
+
+    def _arguments(self, task: Task, seed: int) -> dict[str, Any]:
+        own = {
+            name: value for name, value in (("seed", seed), ("prompt", task.prompt)) if name in self._parameters.wanted
+        }
+        return own | self._parameters.from_row(task)
+
+    def _text(self, observation: Any) -> str:
+        return output_of(observation, self._settings.max_output_chars).text
+
+    async def _call(self, method: Any, /, *values: Any, **named: Any) -> Any:
+        return await call(method, self._settings.timeout, self._inline, *values, **named)
