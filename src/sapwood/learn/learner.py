@@ -88,6 +88,7 @@ class Learner:
             "loss": sums["loss"] / passes,
             "kl": sums["kl"] / max(tokens, 1),
             **{name: sums[name] / tokens if tokens else None for name in per_token},
+            **{name: sums[name] / sums["pairs"] for name in ("pair_accuracy", "pair_margin") if sums["pairs"]},
             "logprob_gap": sums["logprob_gap"] / max(sums["sampled"], 1),
             "trained_tokens": tokens // passes,
             **{name: int(sums[name]) // passes for name in ("flat_tokens", "tree_tokens")},

@@ -74,11 +74,15 @@ def sft(replies: Replies) -> Tensor:
     return -replies.logprobs
 
 
-def dpo(replies: Replies) -> Tensor:
-    """Rows come in pairs, chosen then rejected. Every token carries its pair's loss."""
+def pair_margins(replies: Replies) -> Tensor:
+    """Rows come in pairs, chosen then rejected. How much more the chosen one has gained on the reference."""
     chosen, rejected = (replies.logprobs - replies.reference_logprobs).sum(1).view(-1, 2).unbind(1)
-    pair_losses = -logsigmoid(replies.settings.dpo_beta * (chosen - rejected))
-    return pair_losses.repeat_interleave(2)[:, None].expand_as(replies.logprobs)
+    return replies.settings.dpo_beta * (chosen - rejected)
+
+
+def dpo(replies: Replies) -> Tensor:
+    """Every token carries its pair's loss."""
+    return -logsigmoid(pair_margins(replies)).repeat_interleave(2)[:, None].expand_as(replies.logprobs)
 
 
 def kl_divergence(logprobs: Tensor, reference_logprobs: Tensor, estimator: KlEstimator) -> Tensor:

@@ -13,7 +13,7 @@ from sapwood.config.training import TrainConfig
 from sapwood.errors import RunError
 from sapwood.learn.advantages import gae, leave_one_out
 from sapwood.learn.algorithms import algorithm_of
-from sapwood.learn.losses import Replies, kl_divergence, sft
+from sapwood.learn.losses import Replies, kl_divergence, pair_margins, sft
 from sapwood.learn.samples import Sample
 from sapwood.learn.walk import LOGPROB, VALUE
 
@@ -73,6 +73,9 @@ class Objective:
         loss = (losses.masked_fill(~mask, 0).sum(1) * weights).sum()
         clipped = (ratio < 1 - train.clip_low) | (ratio > 1 + (train.clip_high or train.clip_low))
         self._count(mask, tokens=mask, kl=kl, entropy=entropies, clip_share=clipped)
+        if train.algorithm == "dpo" and not imitated.any():
+            every = torch.ones_like(margins := pair_margins(replies), dtype=torch.bool)
+            self._count(every, pairs=every, pair_margin=margins, pair_accuracy=margins > 0)
         self.sums["loss"] += loss.item()
         return loss
 

@@ -24,6 +24,7 @@ FIGURES = {
     "episode_return": ("return", "{:,.2f}"),
     "reward": ("reward", "{:.3f}"),
     "loss": ("loss", "{:.3g}"),
+    "pair_accuracy": ("pairs right", "{:.0%}"),
     "kl": ("KL", "{:.2g}"),
     "entropy": ("entropy", "{:.2f}"),
     "reply_length": ("reply length", "{:.0f}"),
