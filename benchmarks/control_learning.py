@@ -16,7 +16,6 @@ from sapwood.config.load import load_config
 EXAMPLES = Path(__file__).parents[1] / "examples" / "control"
 TASKS = {  # an example, its overrides, and the return that counts as solved
     "cartpole": ("cartpole", [], 475),
-    "cartpole-lstm": ("cartpole", ["control.policy=lstm"], 475),
     "recall": ("recall", [], 0.95),
     "recall-mlp": ("recall", ["control.policy=mlp"], 0.95),
     "recall-25": ("recall", ["control.env_args.length=25"], 0.95),

@@ -128,6 +128,12 @@ def test_one_vector_takes_the_steps_that_clipping_and_adam_would_take_layer_by_l
     torch.testing.assert_close(learner.policy.state_dict(), twin.state_dict())
 
 
+def test_advantages_that_are_noise_beside_the_returns_stay_small(configure):
+    learner, fragments = collect(configure())
+    learner.policy.observe_returns(torch.tensor([-1000.0, 1000.0]).repeat(500))
+    assert learner._credit(fragments)[0].batch(fragments)[0].abs().max() < 0.05
+
+
 def test_a_clipped_value_gains_nothing_from_going_further(configure):
     learner, fragments = collect(configure({"value_clip": 0.25}))
     features, zeros = torch.zeros(2, 8, 64), torch.zeros(2, 8)  # the head says 0

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file, save
 
 from sapwood.config.control import NetworkConfig
 from sapwood.control import nested
@@ -60,7 +60,7 @@ class Agent:
 def write_policy(folder: Path, config: NetworkConfig, weights: Arrays) -> None:
     network = config.model_dump(mode="json", include=set(NetworkConfig.model_fields))
     (folder / SETTINGS).write_text(json.dumps({"format": FORMAT, "network": network}, indent=2))
-    save_file(weights, folder / WEIGHTS)
+    (folder / WEIGHTS).write_bytes(save(weights))  # `save_file` would let only this user read it
 
 
 def read_policy(folder: Path) -> tuple[NetworkConfig, Arrays]:

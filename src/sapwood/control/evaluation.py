@@ -74,6 +74,7 @@ def film(policy: Policy, config: Config, video: Path) -> None:
     with closing(make_env(config.control, render=True)) as env, _writing(video):
         frames = (_frame(env) for _ in play(env, policy, config, 0))
         first = next(frames)
+        video.write_bytes(b"")  # ffmpeg reports a path that it cannot write only if frames are still coming
         write_frames = import_extra("imageio_ffmpeg", "control").write_frames
         size, rate = first.shape[1::-1], env.metadata.get("render_fps") or 30
         with closing(write_frames(video.resolve(), size, fps=rate, **VIDEO_OPTIONS[video.suffix.lower()])) as writer:

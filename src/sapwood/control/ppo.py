@@ -23,6 +23,8 @@ from sapwood.errors import RunError
 from sapwood.learn.advantages import gae
 from sapwood.learn.losses import clipped_surrogate
 
+LEAST_SPREAD = 0.2
+"""Of the advantages, as a share of the returns'. On a solved task they are noise, which must not be scaled up."""
 Figures = dict[str, Tensor]
 
 
@@ -122,9 +124,11 @@ class Learner:
         advantages = estimate_advantages(fragments, config.discount, config.gae_lambda).batch(fragments, policy.device)
         values = nested.to_torch(nested.stack([fragment.steps.value for fragment in fragments]), policy.device)
         returns, spread = values + advantages, advantages.std(correction=0)
+        scale = spread + 1e-8
         if config.normalize_values:
             policy.observe_returns(returns)
-        columns = (advantages - advantages.mean()) / (spread + 1e-8), *map(policy.returns.normalize, (values, returns))
+            scale = scale.maximum(LEAST_SPREAD * policy.returns.std)
+        columns = (advantages - advantages.mean()) / scale, *map(policy.returns.normalize, (values, returns))
         credit = FragmentData(zip((fragment.index for fragment in fragments), zip(*nested.to_numpy(columns))))
         return credit, 1 - (spread / (returns.std(correction=0) + 1e-8)).item() ** 2
 
