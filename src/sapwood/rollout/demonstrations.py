@@ -3,9 +3,14 @@
 from collections.abc import Iterable, Sequence
 from os.path import commonprefix
 
+from sapwood.errors import ConfigError
 from sapwood.model.codec import Codec
 from sapwood.records import Group, Ids, Item, Message, Node, Rollout, Task, Tokens, TokenTree
+from sapwood.records.prefixes import shared_length
 from sapwood.records.tree import graft
+
+THINK, END_THINK = "<think>", "</think>"
+PLACEHOLDER = "\ue000"
 
 
 def demonstration_groups(
@@ -27,33 +32,70 @@ def demonstration_groups(
     return groups
 
 
-def _rollout(codec: Codec, task: Task, prompt: Node, reply: str | list[Message]) -> Rollout:
-    turns = [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
-    text = "\n".join(turn.get("content") or "" for turn in turns if turn["role"] == "assistant")
-    if not codec.is_chat(task):
-        leaf = Node(prompt, _through_end_token(codec, codec.encode(text)), "policy")
-        return Rollout(leaf=leaf, response=text, finish_reason="stop")
+def turns_of(reply: str | list[Message]) -> list[Message]:
+    return [{"role": "assistant", "content": reply}] if isinstance(reply, str) else reply
 
+
+def _rollout(codec: Codec, task: Task, prompt: Node, reply: str | list[Message]) -> Rollout:
+    turns = turns_of(reply)
+    messages, is_chat = [*task.messages, *turns], codec.is_chat(task) or len(turns) > 1
     leaves: list[Node] = []
-    messages = [*task.messages, *turns]
+    said = []
     for index in range(len(task.messages), len(messages)):
         if messages[index]["role"] != "assistant":
             continue
-        asked, answered = (
-            codec.render(messages[:index], task.tools),
-            codec.render(messages[: index + 1], task.tools, False),
-        )
-        # A template may write a finished turn differently from the start of a new one.
-        context = commonprefix([asked, answered])
-        parent = graft(codec.encode(context), [prompt, *leaves], "prompt")
-        leaves = [leaf for leaf in leaves if leaf not in parent.path()]
-        leaves.append(Node(parent, _through_end_token(codec, codec.encode(answered[len(context) :])), "policy"))
-    return Rollout(leaf=leaves[-1], side_leaves=leaves[:-1], response=text, finish_reason="stop")
+        said.append(content := messages[index].get("content") or "")
+        if is_chat:
+            asked, answered = _turn_texts(codec, task, messages[:index], messages[index])
+        else:
+            asked = codec.prompt_text(task, prefixed=False)
+            answered = asked + content
+        context, tokens = _split(codec, asked, answered)
+        parent = graft(context, [prompt, *leaves], "prompt")
+        ancestors = set(parent.path())
+        leaves = [leaf for leaf in leaves if leaf not in ancestors]
+        leaves.append(Node(parent, _through_end_token(codec, tokens, content), "policy"))
+    return Rollout(leaf=leaves[-1], side_leaves=leaves[:-1], response="\n".join(said), finish_reason="stop")
 
 
-def _through_end_token(codec: Codec, tokens: Tokens) -> Tokens:
-    """What the policy would have sampled: it ends on an end token, and not on the newline a template adds."""
-    for length in range(len(tokens), max(len(tokens) - 3, 0), -1):
-        if tokens[length - 1] in codec.end_tokens:
-            return tokens[:length]
-    return (*tokens, codec.tokenizer.eos_token_id)
+def _turn_texts(codec: Codec, task: Task, history: list[Message], turn: Message) -> tuple[str, str]:
+    """What the policy is given for this turn, and the same with the turn written after it."""
+    asked, answered = codec.render(history, task.tools), codec.render([*history, turn], task.tools, ask=False)
+    thought = "".join((turn.get("content") or "").rpartition(END_THINK)[:2])
+    if answered.startswith(asked) and not thought:
+        return asked, answered
+    # Some templates write the history differently once the turn is there, or strip the turn's reasoning.
+    marked = codec.render([*history, {"role": "assistant", "content": PLACEHOLDER}], task.tools, ask=False)
+    head = commonprefix([marked.rpartition(PLACEHOLDER)[0], answered])  # noqa: RUF071
+    if answered.startswith(asked):
+        head = asked
+    reply = answered[len(head) :]
+    if thought and END_THINK not in reply:
+        reply = thought + reply
+    if not asked.startswith(head):
+        return asked, asked + reply
+    return asked if (head + reply).startswith(asked) else head, head + reply
+
+
+def _split(codec: Codec, asked: str, answered: str) -> tuple[Tokens, Tokens]:
+    """The context's tokens and the reply's. They are encoded together, since a tokenizer may put a space first."""
+    context, whole = codec.encode_all([asked, answered])
+    shared = shared_length(context, whole)
+    if shared < len(context):  # A token spans the boundary, which no sampled one could.
+        apart = codec.encode(answered[len(asked) :])
+        if not shared or codec.decode(context + apart, special=True) == codec.decode(whole, special=True):
+            return context, apart
+    return whole[:shared], whole[shared:]
+
+
+def _through_end_token(codec: Codec, tokens: Tokens, content: str) -> Tokens:
+    """What the policy would have sampled: it stops at the template's end token, whatever the template adds after."""
+    ends = [place for place, token in enumerate(tokens) if token in codec.end_tokens]
+    if ends and ends != [len(tokens) - 1]:
+        quoted = sum(token in codec.end_tokens for token in codec.encode(content))
+        ends = ends[quoted:] or [place for place in ends if place == len(tokens) - 1]
+    if ends:
+        return tokens[: ends[0] + 1]
+    if (end := codec.tokenizer.eos_token_id) is None:
+        raise ConfigError("model: its tokenizer has no end token, so a reply could not end. Set its eos_token.")
+    return (*tokens, end)

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal, Never, get_args, get_origin
@@ -13,7 +14,7 @@ from sapwood.config.trinity.keys import KEYS
 from sapwood.errors import ConfigError, suggestion
 
 VERL = "trainer.trainer_config"
-MAX_LOOKUPS = 10_000
+MAX_EXPANDED_BYTES = 1 << 23
 _REFERENCE = re.compile(r"\$\{([^${}]*)\}")
 
 
@@ -23,7 +24,7 @@ class Document:
         self._values: dict[str, tuple[Any, Any]] = {}
         """By key, the value and its type."""
         self._read: set[str] = set()
-        self._lookups = 0
+        self._expanded = 0
         self._from_file: set[str] = set()
         self._collect(settings, KEYS, "")
         self._verl_file = self.get("trainer.trainer_config_path")
@@ -79,7 +80,7 @@ class Document:
         self._values |= inline
 
     def _collect(self, given: Any, form: Any, key: str) -> None:
-        if given is None or given in ("", [], {}):
+        if given in (None, [], {}) or (given == "" and not key.endswith("system_prompt")):
             return
         if not isinstance(form, dict | list):
             self._values[key] = given, form
@@ -99,6 +100,7 @@ class Document:
 
     def _checked(self, key: str) -> Any:
         value, kind = self._values[key]
+        self._expanded = 0
         try:
             value = self._resolved(value, key)
         except (ValueError, RecursionError) as error:
@@ -119,9 +121,9 @@ class Document:
 
     def _resolved(self, value: Any, key: str) -> Any:
         """With `${other.key}` and `${oc.env:NAME,default}` filled in."""
-        self._lookups += 1
-        if self._lookups > MAX_LOOKUPS:
-            raise ValueError(f"the config expands to more than {MAX_LOOKUPS:,} values.")
+        self._expanded += sys.getsizeof(value)
+        if self._expanded > MAX_EXPANDED_BYTES:
+            raise ValueError(f"its references expand to more than {MAX_EXPANDED_BYTES >> 20} MiB.")
         if isinstance(value, dict):
             return {name: self._resolved(entry, key) for name, entry in value.items()}
         if isinstance(value, list):
