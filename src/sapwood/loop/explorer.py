@@ -143,7 +143,8 @@ class Explorer:
             await self._unsaved.wait()
             if self._lock_step and self.config.agent is None:
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._all_sampled.wait(), SAVE_WITHIN)
+                    async with asyncio.timeout(SAVE_WITHIN):  # Python 3.11's wait_for can swallow a cancellation.
+                        await self._all_sampled.wait()
             self._unsaved.clear()
             with self.runner.timer("store"):
                 self.buffer.save()
