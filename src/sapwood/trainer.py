@@ -133,7 +133,7 @@ class Trainer:
         data, train = config.data, config.train
         sources: dict[Split, Any] = {"train": data.train if train_rows is None else train_rows}
         if curated and train_rows is None:
-            sources["train"] = curated_source(curated)
+            sources["train"] = curated_source(curated, data.train)
             config = with_changes(config, data={"shuffle": False})  # The ranking is the order of training.
         if (held_out := data.eval if eval_rows is None else eval_rows) is not None or config.eval.every:
             sources["eval"] = held_out

@@ -114,3 +114,19 @@ def test_worker_processes_give_the_rows_of_one_process(remote):
     assert reports[0].sha256 == reports[1].sha256
     assert reports[0].operators == reports[1].operators
     assert 0 < reports[0].rows_out < len(rows)
+
+
+def test_near_duplicates_are_dropped(remote):
+    story = " ".join(f"word{n}" for n in range(80))
+    report = curate(
+        remote.tasks(
+            questions(story, "another text of six words here", f"{story} end"), ["document_minhash_deduplicator"]
+        )
+    )
+    assert sorted(remote.output(report, "n")) == [0, 1]
+
+
+def test_an_operators_own_failure_names_the_row(remote):
+    rows = [*questions("a", "b"), {"question": "c"}, *questions("d")]
+    with pytest.raises(ConfigError, match="row 3: specified_numeric_field_filter failed"):
+        curate(remote.tasks(rows, [{"specified_numeric_field_filter": {"field_key": "n"}}]))

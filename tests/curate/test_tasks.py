@@ -96,6 +96,21 @@ def test_inputs_are_joined_under_one_set_of_names_that_training_reads(project):
         assert list(report.inputs.values()) == [1, 1]
 
 
+@pytest.mark.parametrize("named", ["ranked", "ranked/tasks.jsonl", "raw.jsonl"])
+@pytest.mark.parametrize("limit", [None, 2])
+def test_the_other_sources_of_a_mix_stay_and_so_do_the_curated_ones_settings(project, named, limit):
+    project.write("other.jsonl", [{"question": "other"}])
+    train = [{"path": f"./{named}", "system_prompt": "Be brief."}, "other.jsonl"]
+    config = project.tasks(
+        numbered(2), ["ops.py:even"], run={"data": {"train": train}}, output_buffer={"path": "ranked"}
+    )
+    report = curate(config, limit=limit)
+    tasks = load_tasks(curated_source(report, config.data.train), config.data, "train")
+    assert [[message["content"] for message in task.messages] for task in tasks] == [["Be brief.", "q0"], ["other"]]
+    with pytest.raises(ConfigError, match="does not name the task pipeline's output"):
+        curated_source(report, config.data.train[1])
+
+
 def test_a_mapping_never_overwrites_a_column(project):
     inputs = [{"path": "raw.jsonl", "format": {"prompt_key": "question"}}]
     with pytest.raises(DataError, match="row 1: the input's format would overwrite the column 'answer'"):
@@ -126,7 +141,7 @@ def test_a_resumed_run_keeps_its_tasks_unless_the_file_was_changed(project):
 def test_a_trial_reads_a_few_rows_and_writes_nothing(project):
     config = project.tasks(numbered(100), ["ops.py:even"], output_buffer={"path": "ranked.jsonl"}, priority_weights={})
     report = curate(config, limit=5)
-    assert ([row["n"] for row in report.rows], report.rows_in, report.output) == ([0, 2, 4], 5, None)
+    assert ([row["n"] for row in report.rows], report.rows_in) == ([0, 2, 4], 5)
     assert not config.output.exists()
     assert not list(project.folder.glob("*ranked*"))
 

@@ -5,7 +5,7 @@ import re
 import sqlite3
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from importlib import import_module
@@ -111,6 +111,7 @@ class JuicerOperator(Operator):
         except SapwoodError:
             raise
         except Exception as error:
+            rows = [rows[error.sample_index]] if hasattr(error, "sample_index") else rows
             place = f"{rows[0].origin}" + (f" or one of the next {len(rows) - 1}" if rows[1:] else "")
             raise DataError(f"{place}: {self.name} failed with {type(error).__name__}: {error}") from error
 
@@ -148,8 +149,8 @@ class Filter(RowByRow):
         if self._op.is_batched_op():
             columns = self._op.compute_stats_batched(_columns(samples))
             return list(zip(columns[STATS], self._op.process_batched(columns), strict=True))
-        samples = [self._op.compute_stats_single({_META: {}} | sample) for sample in samples]
-        return [(sample[STATS], self._op.process_single(sample)) for sample in samples]
+        samples = _each(self._op.compute_stats_single, [{_META: {}} | sample for sample in samples])
+        return list(zip((sample[STATS] for sample in samples), _each(self._op.process_single, samples)))
 
     def _rows(self, batch: list[Row], applied: list[tuple[dict[str, Any], bool]]) -> Iterator[Row]:
         first_stats = applied[0][0]
@@ -180,7 +181,7 @@ class Mapper(RowByRow):
         if isinstance(self._op, juicer().Aggregator):
             samples = [{"__dj__batch_meta__": {}} | sample for sample in samples]
         if not self._op.is_batched_op():
-            return [self._op.process_single(sample) for sample in samples]
+            return _each(self._op.process_single, samples)
         columns = self._op.process_batched(_columns(samples))
         return [dict(zip(columns, values)) for values in zip(*columns.values(), strict=True)]
 
@@ -247,6 +248,16 @@ def _traced(batch: list[Row], samples: Samples, reason: str) -> Iterator[Row]:
     for row in unused.values():
         row.dropped = reason
         yield row
+
+
+def _each(method: Callable[[dict[str, Any]], Any], samples: Samples) -> list[Any]:
+    results: list[Any] = []
+    try:
+        results.extend(map(method, samples))
+    except Exception as error:
+        error.sample_index = len(results)  # type: ignore[attr-defined]
+        raise
+    return results
 
 
 def _columns(samples: Samples) -> dict[str, list[Any]]:

@@ -59,8 +59,8 @@ class CleaningRound(Record):
 
 class CurationReport(Record):
     version: Literal[1] = 1
-    output: Path | None = None
-    """The ranked tasks. None after a trial on a few rows, which writes nothing."""
+    output: Path
+    """The ranked tasks. A trial on a few rows does not write it."""
     sha256: str | None = None
     """Of `output`, so that a resumed run can tell that it is unchanged."""
     inputs: dict[str, int] = Field(default_factory=dict)
@@ -103,7 +103,7 @@ class CurationReport(Record):
                     yield _plain(f"{operator.name} {verb} {example.origin} ({example.reason}): {example.text}", "dim")
         for warning in self.warnings:
             yield _plain(f"Warning: {warning}", "yellow")
-        place = f": {self.output}" if self.output else " in this trial, which wrote nothing."
+        place = f": {self.output}" if self.rows is None else " in this trial, which wrote nothing."
         yield Text(f"Kept {self.rows_out:,} of {self.rows_in:,} rows{place}", "bold")
 
 

@@ -122,7 +122,8 @@ def _write(settings: PipelineConfig, context: Context) -> Recipe:
 
 def _from_plan(plan: dict[str, Any], offered: dict[str, Choice], scoring: dict[str, Any], context: Context) -> Recipe:
     """Check `{dimension: {operator: weight or parameters}}`. The errors are worded for the model to repair."""
-    steps, weights = {}, {}
+    steps: dict[str, Any] = {}
+    weights: dict[str, float] = {}
     for dimension, operators in plan.items():
         if not isinstance(operators, dict):
             raise ValueError(f"{dimension!r} must map operators to their weights")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import from_json
@@ -46,16 +47,34 @@ def curate(
     return run_task_pipeline(config, pass_rates, limit)
 
 
-def curated_source(report: CurationReport) -> SourceConfig:
-    """The report's tasks as a source of data, under the pipeline's column names."""
-    where = {"rows": report.rows} if report.output is None else {"path": str(report.output)}
-    return SourceConfig.model_validate(where | report.columns)
+def curated_source(report: CurationReport, train: Any = None) -> SourceConfig | list[SourceConfig]:
+    """What a run trains on, given `data.train`.
+
+    The report's tasks take the place of each source that names the pipeline's output or one of its inputs. They keep
+    that source's settings, and the other sources of a mix stay.
+    """
+    where = {"path": str(report.output), "rows": None} if report.rows is None else {"path": None, "rows": report.rows}
+    ours = where | {"split": None, "subset": None} | report.columns
+    if train is None:
+        return SourceConfig.model_validate(ours)
+    entries = train if isinstance(train, list) else [train]
+    sources = [SourceConfig(path=each) if isinstance(each, str) else each for each in entries]
+    curated = [each for each in sources if isinstance(each, SourceConfig) and _is_curated(each.path, report)]
+    if not curated:
+        raise ConfigError(
+            f"data.train does not name the task pipeline's output, {report.output}. Name it, or remove data.train."
+        )
+    return [curated[0].model_copy(update=ours), *(each for each in sources if each not in curated)]
+
+
+def _is_curated(path: str | None, report: CurationReport) -> bool:
+    return path is not None and (path in report.inputs or Path(path).resolve() in (report.output, report.output.parent))
 
 
 def _earlier_report(folder: Path) -> CurationReport | None:
     try:
         report = CurationReport.model_validate_json((folder / REPORT_FILE).read_bytes())
-        with Path(report.output or "").open("rb") as tasks:
+        with report.output.open("rb") as tasks:
             return report if hashlib.file_digest(tasks, "sha256").hexdigest() == report.sha256 else None
     except (OSError, ValidationError):
         return None
@@ -80,6 +99,7 @@ def run_task_pipeline(config: Config, pass_rates: PassRates | None = None, limit
         rows = ledger.finish(ledger.through([*operators, ranking], context.counting(inputs)))
         first = list(islice(rows, 1))  # Ranking reads every row before it yields one.
         report = CurationReport(
+            output=output,
             inputs=inputs.counts,
             columns=inputs.named,
             rows_in=context.rows_read,
@@ -92,7 +112,7 @@ def run_task_pipeline(config: Config, pass_rates: PassRates | None = None, limit
         if context.trial:
             report.rows = [from_json(as_json(row.sample, row.origin)) for row in chain(first, rows)]
         else:
-            report.output, report.sha256 = output, _write(chain(first, rows), output)
+            report.sha256 = _write(chain(first, rows), output)
     report.stats = ledger.stats.spreads() | ranking.spreads
     report.warnings = context.warnings
     report.seconds = time.perf_counter() - started
