@@ -66,6 +66,10 @@ class Trainer:
     @in_own_keys
     def dev(self, train_rows: Any = None, eval_rows: Any = None) -> None:
         """Check all that `fit` would use and take one small step, on this thread. Nothing is written to `output`."""
+        if self.config.cluster:
+            from sapwood.cluster.parcel import check_sendable
+
+            check_sendable(self.config)
         if self.config.control:
             from sapwood import control
 

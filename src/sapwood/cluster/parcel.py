@@ -10,12 +10,15 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
 from sapwood.errors import ConfigError
 from sapwood.judges.scores import is_users
+
+if TYPE_CHECKING:
+    from sapwood.config.schema import Config
 
 MOST_BYTES = 64 * 2**20
 
@@ -55,6 +58,13 @@ class Parcel:
                 return str(moved(reference))
 
         return Unpacker(io.BytesIO(self._value)).load()
+
+
+def check_sendable(config: "Config") -> None:
+    """Raise what a run would on finding that its code or files cannot go to the workers."""
+    assert config.cluster
+    judges = [judge for judge in config.judges if config.cluster.judges and judge.isolate]
+    Parcel((config.train, config.control, judges), config.cluster.files)
 
 
 class _Packer(cloudpickle.Pickler):

@@ -1,4 +1,4 @@
-"""The loop's `Placement` on a cluster: ranks that train, and replicas that sample with their own copy of the weights."""
+"""The loop's `Placement` on a cluster: ranks that train, and replicas or a server that sample."""
 
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -23,6 +23,7 @@ from sapwood.learn.learner import Figures
 from sapwood.learn.samples import Sample
 from sapwood.model.codec import Codec
 from sapwood.model.loading import export_model
+from sapwood.sampling.remote import RemoteSampler, remote_sampler
 
 # The rest may be large, or hold secrets and objects that cannot travel.
 SENT_TO_WORKERS = ("model", "seed", "precision", "trust_remote_code", "rollout", "train", "cluster")
@@ -31,12 +32,12 @@ SENT_TO_WORKERS = ("model", "seed", "precision", "trust_remote_code", "rollout",
 class ClusterPlacement:
     shares_weights = False
 
-    def __init__(self, config: Config, codec: Codec, sampler: ReplicatedSampler) -> None:
+    def __init__(self, config: Config, codec: Codec, sampler: ReplicatedSampler | RemoteSampler) -> None:
         self.config, self.codec, self.sampler = config, codec, sampler
         self.flat_reason: str | None = None
         self.ranks: list[Worker] = []
         self._checkpoints = config.output / "checkpoints"
-        self._published = True
+        self._published = not isinstance(sampler, RemoteSampler)  # A server may hold an earlier run's weights.
         self._loaded: Path | None = None
         """The checkpoint whose weights the ranks hold, if they have not learned since they loaded it."""
 
@@ -55,15 +56,21 @@ class ClusterPlacement:
 
     async def update(self, samples: Sequence[Sample], step: int, steps: int) -> Figures:
         self._published, self._loaded = False, None
-        return (await self._each("update", divide(samples, len(self.ranks)), step, steps, step - 1))[0]
+        # A server's arithmetic is not the learner's, so none of its tokens goes without correction.
+        own_version = None if isinstance(self.sampler, RemoteSampler) else step - 1
+        return (await self._each("update", divide(samples, len(self.ranks)), step, steps, own_version))[0]
 
     async def loss(self, samples: Sequence[Sample]) -> float:
         return sum(await self._each("loss", divide(samples, len(self.ranks))))
 
     async def publish(self, step: int) -> None:
-        if self.sampler.replicas and not self._published:
+        if self._published:
+            return
+        if isinstance(self.sampler, RemoteSampler):
+            await self.sampler.take_weights(self._write_model, step)
+        elif self.sampler.replicas:
             await self.sampler.publish(step, (await self._all("put_weights"))[0])
-            self._published = True
+        self._published = True
 
     async def save(self, folder: Path) -> None:
         await self._all("save", folder)
@@ -77,6 +84,9 @@ class ClusterPlacement:
         latest = Checkpoints(self._checkpoints).latest()
         assert latest
         export_model(self.config, load_file((self._loaded or latest.path) / "weights.safetensors"), self.codec, folder)
+
+    async def _write_model(self, folder: Path) -> None:
+        await self._all("write_model", folder)
 
     async def _all(self, method: str, *arguments: Any) -> list[Any]:
         return await self._gather(method, [arguments] * len(self.ranks))
@@ -110,13 +120,17 @@ async def place_on_cluster(
     )
     trains = config.mode != "explore"
     trainers = Pool("trainers", settings.trainers if trains else 1, settings, gpu and trains, pack=gpu)
-    samplers = Pool("samplers", settings.samplers if samples else 0, settings, gpu)
+    served = bool(config.sampler) and config.mode != "train"  # The server is then the explore process's.
+    samplers = Pool("samplers", settings.samplers if samples and not served else 0, settings, gpu)
     async with AsyncExitStack() as stack:
+        server = await stack.enter_async_context(remote_sampler(config, codec)) if served and samples else None
         pools = [stack.enter_context(pool) for pool in (trainers, samplers) if pool.size]
         if trains and (config.synchronizer.lag or config.rollout.partial):
             trainers.rivals = samplers.rivals = pools  # In lock-step they take turns, and each has all the cores.
-        placement = ClusterPlacement(config, codec, ReplicatedSampler(samplers, samplers.pack(partial(Replica, sent))))
-        await together([placement.start_ranks(trainers, sent), stack.enter_async_context(placement.sampler)])
+        replicas = ReplicatedSampler(samplers, samplers.pack(partial(Replica, sent)))
+        placement = ClusterPlacement(config, codec, server or replicas)
+        await together([placement.start_ranks(trainers, sent), stack.enter_async_context(replicas)])
+        await placement.publish(0)
         yield placement
 
 

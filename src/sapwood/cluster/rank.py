@@ -2,8 +2,7 @@
 
 import os
 import socket
-from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import ray
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch import Tensor
 
 from sapwood.cluster import weights
 from sapwood.cluster.parcel import Parcel
@@ -23,7 +23,9 @@ from sapwood.errors import ConfigError
 from sapwood.learn.learner import Figures
 from sapwood.learn.optimiser import VALUE_HEAD
 from sapwood.learn.samples import Sample
+from sapwood.loop.remote_placement import write_weights
 from sapwood.model.hardware import choose_device, choose_dtype
+from sapwood.model.loading import add_adapter, load_network
 
 # A rank may wait long for a slower one. It is Ray that notices a dead one.
 PATIENCE = timedelta(days=1)
@@ -33,6 +35,7 @@ class Rank:
     def __init__(self) -> None:
         self._host = ray.util.get_node_ip_address()
         self._store: dist.TCPStore | None = None
+        self._served: Any = None
 
     def check_sharing(self, marker: Path) -> None:
         if not marker.exists():
@@ -67,7 +70,7 @@ class Rank:
         device, size = choose_device(config.device), dist.get_world_size()
         # Nodes may differ in what they would choose, and the ranks must agree.
         dist.all_reduce(narrow := torch.tensor(int(choose_dtype(config.precision, device) == torch.bfloat16)))
-        config = with_changes(config, precision="bf16" if narrow == size else "fp32")
+        self.config = config = with_changes(config, precision="bf16" if narrow == size else "fp32")
         if config.cluster and config.cluster.strategy == "fsdp" and size > 1:
             from sapwood.cluster.sharded import ShardedLearner
 
@@ -82,11 +85,19 @@ class Rank:
     def loss(self, samples: Sequence[Sample]) -> float:
         return self.learner.loss(samples)
 
-    def put_weights(self) -> list[Any] | None:
-        if dist.get_rank() == 0:
-            return weights.put(self.learner.trained_weights())
-        deque(self.learner.trained_weights(), 0)
-        return None
+    def put_weights(self) -> list[Any]:
+        return weights.put(self._weights())
+
+    def write_model(self, folder: Path) -> None:
+        """For an inference server to load. The first rank keeps a model on its CPU to put the weights in."""
+        if dist.get_rank() == 0 and self._served is None:
+            self._served = load_network(self.config, choose_dtype(self.config.precision, torch.device("cpu")))
+            if self.config.train.lora_rank:
+                add_adapter(self._served, self.config)
+        for name, tensor in self._weights():
+            self._served.get_parameter(name).data.copy_(tensor.data)
+        if self._served:
+            write_weights(self._served, folder)
 
     def save(self, folder: Path) -> None:
         self.learner.optimiser.save(folder)
@@ -95,15 +106,20 @@ class Rank:
         self.learner.model.weights_will_change()
         self.learner.optimiser.load(folder, weights_only)
 
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        """The other ranks help to gather them, and get none."""
+        return (pair for pair in self.learner.trained_weights() if dist.get_rank() == 0)
+
 
 class Follower(Rank):
     """Stands in for the trainers in the mode `explore`. It holds no model."""
 
     def build(self, parcel: Parcel) -> None:
-        return None
+        self.config = parcel.open()
+        self._loaded: dict[str, Tensor] = {}
 
     def load(self, folder: Path, weights_only: bool) -> None:
         self._loaded = load_file(folder / "weights.safetensors")
 
-    def put_weights(self) -> list[Any]:
-        return weights.put(pair for pair in self._loaded.items() if not pair[0].startswith(VALUE_HEAD))
+    def _weights(self) -> Iterator[tuple[str, Tensor]]:
+        return (pair for pair in self._loaded.items() if not pair[0].startswith(VALUE_HEAD))

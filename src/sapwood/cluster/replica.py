@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from sapwood.cluster import weights
 from sapwood.cluster.mailbox import Mailbox
 from sapwood.config.schema import Config
@@ -20,11 +22,11 @@ class Replica(Mailbox):
 
     async def take_weights(self, version: int, pieces: Sequence[Any]) -> None:
         async with self.sampler.paused():
-            await self.sampler.compute(self._copy, pieces)
+            self.model.weights_will_change()
+            for piece in pieces:
+                await self.sampler.compute(self._copy, await weights.fetch(piece))
             self.sampler.version = version
 
-    def _copy(self, pieces: Sequence[Any]) -> None:
-        self.model.weights_will_change()
-        parameters = dict(self.model.network.named_parameters())
-        for name, tensor in weights.fetch(pieces):
-            parameters[name].data.copy_(tensor)
+    def _copy(self, tensors: dict[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            self.model.network.get_parameter(name).data.copy_(tensor)

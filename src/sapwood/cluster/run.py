@@ -8,7 +8,7 @@ from functools import partial
 from sapwood.cluster.judges import ClusterPanel
 from sapwood.cluster.placement import place_on_cluster
 from sapwood.cluster.sandboxes import remote_sandboxes
-from sapwood.cluster.workers import TrainerDied, connected
+from sapwood.cluster.workers import TrainerDied, WorkerDied, connected
 from sapwood.curate import experience_pipeline
 from sapwood.errors import RunError
 from sapwood.learn.checkpoints import Checkpoints
@@ -34,6 +34,8 @@ def run_on_cluster(checked: Checked) -> None:
         while True:
             try:
                 return run_in_folder(checked, partial(place_on_cluster, samples=samples))
+            except WorkerDied as death:  # as it first started, so another would too
+                raise RunError(str(death)) from death
             except TrainerDied as death:
                 checkpoint = Checkpoints(config.output / "checkpoints").latest()
                 deaths, resumed_at = deaths + 1 if checkpoint == resumed_at else 1, checkpoint

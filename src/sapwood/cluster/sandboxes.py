@@ -1,4 +1,4 @@
-"""Sandboxes on workers. A fork stays on its parent's worker, where it shares its files; snapshots come to the driver."""
+"""Sandboxes on workers. A fork stays with its parent, whose files it shares. Snapshots come to the driver."""
 
 import asyncio
 import io
@@ -23,7 +23,7 @@ from sapwood.sandbox import Sandbox
 from sapwood.sandbox.backend import Backend, Capture, Command, Result
 from sapwood.sandbox.box import open_here
 from sapwood.sandbox.listing import walk
-from sapwood.sandbox.snapshot import MANIFEST, _durably
+from sapwood.sandbox.snapshot import MANIFEST, durably
 
 POLL_SECONDS = 0.05
 MOST_COMMANDS = 1000
@@ -131,7 +131,7 @@ class _RemoteBox:
         files: Snapshot = self._call("save", before)
         for name in sorted(files, key=lambda name: name == MANIFEST):
             if (content := files[name]) is not None:
-                with _durably(path / name) as file:
+                with durably(path / name) as file:
                     file.write(content)
         for name in before - files.keys():
             (path / name).unlink()

@@ -5,6 +5,7 @@ rank's tree asks for an order of its own. So they vote before every pass. If any
 otherwise all go backward. A rank that wanted something else joins in with a filler, whose gradient is zero.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import IntEnum
 from functools import partial
@@ -27,9 +28,12 @@ from sapwood.learn.samples import Sample
 from sapwood.learn.walk import TreeWalk, _Pass
 from sapwood.model.hardware import choose_device, choose_dtype, keep_freed_memory
 from sapwood.model.language_model import LanguageModel
-from sapwood.model.loading import _add_adapter, load_network
+from sapwood.model.loading import add_adapter, load_network
 from sapwood.model.packing import Pack
 from sapwood.records.prefixes import Segment
+
+# It is about changing a pass's outputs in place, which nothing does.
+warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDP_Whole\) returned a view")
 
 
 class Turn(IntEnum):
@@ -166,7 +170,7 @@ class ShardedLearner(ReplicatedLearner):
         dtype = choose_dtype(config.precision, device := choose_device(config.device))
         network = load_network(config, dtype if config.train.lora_rank else torch.float32)
         if config.train.lora_rank:
-            _add_adapter(network, config)
+            add_adapter(network, config)
         keep_freed_memory()
         self._reference_model = model = ShardedModel(network, device, dtype)
         trained = ((name, one) for name, one in network.named_parameters() if one.requires_grad)

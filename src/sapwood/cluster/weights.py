@@ -1,7 +1,7 @@
 """Weights on their way from a trainer to the samplers, through Ray's object store. The driver holds only references."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import ray
@@ -24,13 +24,12 @@ def put(tensors: Iterable[tuple[str, Tensor]]) -> list[Any]:
     return [*pieces, ray.put(piece)]
 
 
-def fetch(pieces: Sequence[Any]) -> Iterator[tuple[str, Tensor]]:
-    """The tensors may only be read."""
-    warnings.filterwarnings("ignore", "The given NumPy array is not writable")
-    for reference in pieces:
-        try:
-            piece = ray.get(reference)
-        except ray.exceptions.ObjectLostError as error:
-            raise TrainerDied("The trainer that held the samplers' weights died.") from error
-        for name, (dtype, shape, content) in piece.items():
-            yield name, torch.from_numpy(content).view(dtype).view(shape)
+async def fetch(reference: Any) -> dict[str, Tensor]:
+    """The tensors of one piece, which may only be read."""
+    try:
+        piece = await reference
+    except ray.exceptions.ObjectLostError as error:
+        raise TrainerDied("The trainer that held the samplers' weights died.") from error
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        return {name: torch.from_numpy(data).view(dtype).view(shape) for name, (dtype, shape, data) in piece.items()}

@@ -38,7 +38,7 @@ def load_trainable_model(config: Config) -> tuple[LanguageModel, dict[str, Tenso
     dtype = choose_dtype(config.precision, device)
     network = load_network(config, dtype if config.train.lora_rank else torch.float32)
     if config.train.lora_rank:
-        _add_adapter(network, config)
+        add_adapter(network, config)
     originals = {}
     for name, parameter in network.to(device).named_parameters():
         if parameter.requires_grad:
@@ -51,7 +51,7 @@ def load_trainable_model(config: Config) -> tuple[LanguageModel, dict[str, Tenso
 def export_model(config: Config, weights: Mapping[str, Tensor], codec: Codec, folder: Path) -> None:
     """Write the starting model with its trained `weights`. It is saved in fp32, where small updates survive."""
     network = load_network(config, torch.float32)
-    adapted = _add_adapter(network, config) if config.train.lora_rank else None
+    adapted = add_adapter(network, config) if config.train.lora_rank else None
     for name, parameter in network.named_parameters():
         if name in weights:
             parameter.data = weights[name].detach().cpu()
@@ -65,7 +65,7 @@ def export_model(config: Config, weights: Mapping[str, Tensor], codec: Codec, fo
     codec.tokenizer.save_pretrained(folder)
 
 
-def _add_adapter(network: Any, config: Config) -> Any:
+def add_adapter(network: Any, config: Config) -> Any:
     """Adds the LoRA layers in place, and returns PEFT's wrapper."""
     from peft import LoraConfig, get_peft_model
 

@@ -82,7 +82,7 @@ def _entry(path: str, member: tarfile.TarInfo) -> Entry:
 
 
 @contextmanager
-def _durably(path: Path) -> Iterator[IO[bytes]]:
+def durably(path: Path) -> Iterator[IO[bytes]]:
     partial = path.with_suffix(".partial")
     try:
         with partial.open("wb") as file:
@@ -109,10 +109,10 @@ def save(layers: Sequence[Layer], path: Path) -> None:
                 with suppress(OSError):  # It is gone, or on another disk.
                     archive.hardlink_to(layer.archive)
             if not archive.exists():
-                with _durably(archive) as file:
+                with durably(archive) as file:
                     pack(layer.listing, file)
             layer.archive = archive
-    with _durably(path / MANIFEST) as file:
+    with durably(path / MANIFEST) as file:
         file.write(Manifest(version=1, layers=[layer.id for layer in layers]).model_dump_json().encode())
     for old in path.glob(f"layer-{'[0-9a-f]' * 32}.*"):
         if old not in archives:

@@ -1,0 +1,1 @@
+"""Sapwood's judges and agents inside other frameworks' trainers."""

@@ -1,0 +1,75 @@
+"""A Ray cluster of several nodes on one machine, which can reach nothing else.
+
+Ray asks cloud metadata addresses about the machine unless it finds a bootstrap file, and looks for an outward address
+unless told not to. Both are switched off here, and it only ever starts in a namespace that has nothing but a loopback.
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+INSIDE = "SAPWOOD_LOOPBACK"
+NAMESPACE = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
+
+
+@contextmanager
+def isolated(arguments, **options):
+    """Python with these arguments, as a process in the namespace. Models come from folders or the hub's cache."""
+    # A short path, since those of Ray's sockets start with it.
+    with tempfile.TemporaryDirectory(dir="/tmp", prefix="ray", ignore_cleanup_errors=True) as home:
+        Path(home).chmod(0o755)
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}\n")
+        environment = {
+            "HF_HOME": str(Path.home() / ".cache" / "huggingface"),
+            **{name: value for name, value in os.environ.items() if not name.startswith("RAY_")},
+            **dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), home),
+            **dict.fromkeys((INSIDE, "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1"),
+            **dict.fromkeys(("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"), "0"),
+        }
+        command = [*NAMESPACE, sys.executable, *arguments]
+        with subprocess.Popen(command, env=environment, **options) as process:
+            try:
+                yield process
+            finally:
+                if process.poll() is None:
+                    kill_with_descendants(process.pid)
+
+
+def kill_with_descendants(pid):
+    for process in (top := psutil.Process(pid), *top.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+def kill_node(cluster):
+    """The last node goes as in a power cut, with all its workers at once."""
+    *_, node = cluster.worker_nodes
+    kill_with_descendants(node.all_processes["raylet"][0].process.pid)
+    cluster.remove_node(node, allow_graceful=False)
+
+
+def restart_isolated():
+    """Run this script again inside the namespace, unless it is there already."""
+    if INSIDE not in os.environ:
+        with isolated(sys.argv) as process:
+            sys.exit(process.wait())
+
+
+def start_cluster(*nodes):
+    """Each of `nodes` is the arguments of one node, and the first is the head. Nothing is connected to it yet."""
+    if INSIDE not in os.environ or [name for _, name in socket.if_nameindex()] != ["lo"]:
+        raise RuntimeError("Ray may only start inside `isolated`.")
+    from ray.cluster_utils import Cluster
+
+    quick_to_notice_deaths = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
+    cluster = Cluster()  # Its processes end with this one.
+    cluster.add_node(**nodes[0], include_dashboard=False, _system_config=quick_to_notice_deaths)
+    for node in nodes[1:]:
+        cluster.add_node(**node)
+    return cluster

@@ -1,0 +1,188 @@
+"""Two ranks on two nodes against one process. After one step, Adam's first moment is a tenth of the gradient."""
+
+import asyncio
+import random
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from tempfile import mkdtemp
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
+
+import tiny
+
+pytest.importorskip("ray")
+
+from sapwood.cluster import weights
+from sapwood.cluster.placement import ClusterPlacement
+from sapwood.cluster.workers import Pool
+from sapwood.config.load import validate
+from sapwood.config.schema import Config
+from sapwood.errors import ConfigError, RunError
+from sapwood.learn.learner import Learner
+from sapwood.learn.samples import Sample
+from sapwood.learn.walk import LOGPROB, TreeWalk
+from sapwood.learn.walk import Path as TokenPath
+
+OPEN = ExitStack()
+
+
+@cache
+def model_folder(family):
+    return tiny.save(mkdtemp(), family, tie_word_embeddings=family != "llama")
+
+
+def configure(strategy, family="llama", precision="fp32", **train):
+    train = {"learning_rate": 1e-3, "max_grad_norm": None, "tokens_per_pass": 16, **train}
+    settings = {"model": model_folder(family), "output": mkdtemp(), "device": "cpu", "precision": precision}
+    return validate(Config, settings | {"train": train, "cluster": {"trainers": 2, "strategy": strategy}})
+
+
+@cache
+def two_ranks():
+    """Started once, since each takes seconds to import torch and transformers."""
+    config = configure("ddp")
+    placement = ClusterPlacement(config, None, None)
+    asyncio.run(placement.start_ranks(pool := OPEN.enter_context(Pool("trainers", 2, config.cluster)), config))
+    assert len({asyncio.run(rank.node()) for rank in placement.ranks}) == 2
+    return placement, pool
+
+
+def ranks_with(config):
+    placement, pool = two_ranks()
+    asyncio.run(placement._all("build", pool.pack(config)))
+    return placement
+
+
+def batch(groups=5, replies=4, seed=0):
+    """Uneven trees, with a trunk and prompts that span several passes."""
+    rng, samples = random.Random(seed), []
+
+    def tokens(count):
+        return tuple(rng.randrange(256) for _ in range(count))
+
+    trunk = tokens(20)
+    for group in range(groups):
+        prompt = (trunk if group % 2 else ()) + tokens(rng.choice([3, 9, 60]))
+        for _ in range(replies):
+            count, advantage = rng.randint(1, 22), rng.uniform(-1, 1)
+            path = TokenPath(prompt + tokens(count), range(len(prompt), len(prompt) + count))
+            numbers = [advantage] * count, [-5.0] * count, [0] * count
+            samples.append(Sample(group, advantage, False, [path], *numbers, weight=0.01))
+    return samples
+
+
+def saved(save):
+    save(folder := Path(mkdtemp()))
+    return folder
+
+
+def assert_same_state(found, expected, tolerance=1e-4):
+    assert load_file(found / "weights.safetensors").keys() == load_file(expected / "weights.safetensors").keys()
+    found, expected = (load_file(folder / "optimiser.safetensors") for folder in (found, expected))
+    assert found.keys() == expected.keys()
+    assert any(tensor.any() for entry, tensor in expected.items() if entry.endswith("/exp_avg"))
+    errors = {entry: float((found[entry] - one).norm() / (one.norm() + 1e-30)) for entry, one in expected.items()}
+    print(f"largest error of a gradient: {max(e for entry, e in errors.items() if entry.endswith('/exp_avg')):.1e}")
+    assert max(errors.values()) < tolerance, max(errors.items(), key=lambda pair: pair[1])
+
+
+CASES = {
+    "grpo": ({}, {}),
+    "one rank has nothing": ({}, {"groups": 1}),
+    "tied weights, clipping and a reference": ({"family": "gemma2", "max_grad_norm": 0.01, "kl_coef": 0.1}, {}),
+    "lora with two passes": ({"lora_rank": 1, "kl_coef": 0.1, "passes": 2}, {}),
+    "a value head": ({"algorithm": "ppo"}, {}),
+    "pairs": ({"algorithm": "dpo"}, {"replies": 2}),
+    "flat rows": ({"family": "lfm2"}, {"groups": 3}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_have_the_gradient_and_figures_of_one_process(cluster, strategy, case):
+    config, samples = configure(strategy, **CASES[case][0]), batch(**CASES[case][1])
+    alone, placement = Learner(config), ranks_with(config)
+    assert asyncio.run(placement.loss(samples)) == pytest.approx(alone.loss(samples), rel=1e-4, abs=1e-6)
+    expected, found = alone.update(samples, 1, 2, 0), asyncio.run(placement.update(samples, 1, 2))
+    assert expected.pop("tree_tokens") <= found.pop("tree_tokens") <= expected["flat_tokens"]
+    assert found == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    assert_same_state(saved(lambda folder: asyncio.run(placement.save(folder))), saved(alone.optimiser.save))
+
+
+@pytest.mark.parametrize(("strategy", "precision"), [("ddp", "fp32"), ("fsdp", "fp32"), ("fsdp", "bf16")])
+def test_checkpoints_pass_between_world_sizes_and_samplers_get_their_weights(cluster, strategy, precision):
+    config = configure(strategy, precision=precision, algorithm="ppo")
+    alone, placement = Learner(config), ranks_with(config)
+    alone.update(batch(seed=1), 1, 3)
+    asyncio.run(placement.load(first := saved(alone.optimiser.save), 1))
+    again = saved(lambda folder: asyncio.run(placement.save(folder)))
+    assert all((again / file.name).read_bytes() == file.read_bytes() for file in first.iterdir())
+
+    alone.update(batch(seed=2), 2, 3, 1)
+    asyncio.run(placement.update(batch(seed=2), 2, 3))
+    second = saved(lambda folder: asyncio.run(placement.save(folder)))
+    assert_same_state(second, saved(alone.optimiser.save), 1e-4 if precision == "fp32" else 0.1)
+    alone.optimiser.load(second)
+    (piece,), _ = asyncio.run(placement._all("put_weights"))
+    published = asyncio.run(weights.fetch(piece))
+    torch.testing.assert_close(published, dict(alone.model.network.named_parameters()), rtol=0, atol=0)
+
+
+def test_an_inference_server_is_left_the_model_that_the_shards_make_up(cluster):
+    config = configure("fsdp", lora_rank=2, learning_rate=0.1)
+    placement, alone = ranks_with(config), Learner(config)
+    asyncio.run(placement.update(batch(), 1, 1))
+    alone.optimiser.load(saved(lambda folder: asyncio.run(placement.save(folder))))
+    served = AutoModelForCausalLM.from_pretrained(saved(lambda folder: asyncio.run(placement._write_model(folder))))
+    tokens = torch.arange(9)
+    with torch.no_grad():
+        expected = TreeWalk(alone.model, [[TokenPath(tuple(range(9)), range(1, 9))]], 16).score()[:, LOGPROB]
+        found = served(tokens[None]).logits[0].log_softmax(-1)[tokens[:-1], tokens[1:]]
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
+def note_the_bytes_held(replies):
+    """A loss that looks at its own rank, in the middle of an update."""
+    import sys
+
+    frame = sys._getframe()
+    while not hasattr(learner := frame.f_locals.get("self"), "optimiser"):
+        frame = frame.f_back
+    parameters = list(learner.model.network.parameters())
+    moments = [tensor for state in learner.optimiser._adam.state.values() for tensor in state.values() if tensor.ndim]
+    held = []
+    for part in (parameters, [one.grad for one in parameters if one.grad is not None], moments):
+        storages = [getattr(one, "_local_tensor", one).untyped_storage() for one in part]
+        held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
+    with Path(learner.model.network.name_or_path, "held").open("a") as file:
+        print(*held, file=file)
+    return -replies.logprobs
+
+
+def test_fsdp_holds_half_of_the_weights_gradients_and_moments(cluster):
+    config = configure("fsdp", loss=note_the_bytes_held)
+    placement = ranks_with(config)
+    for step in (1, 2):
+        asyncio.run(placement.update(batch(), step, 2))
+    whole = sum(parameter.nbytes for parameter in tiny.model(tie_word_embeddings=False).parameters())
+    most = torch.tensor(
+        [list(map(int, line.split())) for line in Path(config.model, "held").read_text().splitlines()]
+    ).amax(0)
+    assert (most / whole).tolist() == pytest.approx([0.5, 0.5, 1.0], abs=0.01)
+
+
+def test_failures_on_a_rank_arrive_as_they_would_in_one_process(cluster, tmp_path):
+    with OPEN:
+        with pytest.raises(ConfigError, match="model: cannot load"):
+            ranks_with(configure("ddp").model_copy(update={"model": str(tmp_path)}))
+        with pytest.raises(ConfigError, match=r"output: the node \S+ does not see"):
+            asyncio.run(two_ranks()[0]._all("check_sharing", tmp_path / "on another disk"))
+        (tmp_path / "losses.py").write_text("def mean(replies):\n    return replies.logprobs.mean()\n")
+        placement = ranks_with(configure("fsdp", loss=f"{tmp_path}/losses.py:mean"))
+        two_ranks.cache_clear()
+        with pytest.raises(RunError, match=r"^train\.loss must give a loss for each token"):
+            asyncio.run(placement.update(batch(groups=1), 1, 1))  # while the other rank waits for it
