@@ -87,9 +87,10 @@ def test_each_turn_is_trained_after_the_context_that_the_sampler_would_give(fit,
     assert sorted(marked(fit("sft", [{"messages": CHAT}], model=model_with(source)))) == sorted(expected)
 
 
-def test_reasoning_that_a_reply_lacks_is_not_opened_for_it(fit, model_with):
-    model = model_with(template(ask=ASK.replace("A:", "A:<think>")))
-    assert marked(fit("sft", [{"prompt": "u", "completion": "<b>"}], model=model)) == ["U:u;A:[<b><|end|>]"]
+@pytest.mark.parametrize("written", ["", "</think>"])
+def test_reasoning_that_a_reply_lacks_is_not_left_open(fit, model_with, written):
+    model = model_with(template(assistant=written + "{{ m.content }}", ask=ASK.replace("A:", "A:<think>")))
+    assert marked(fit("sft", [{"prompt": "u", "completion": "<b>"}], model=model)) == [f"U:u;A:[{written}<b><|end|>]"]
 
 
 @pytest.mark.parametrize(("source", "expected"), [("<|start|>" + template(), "U:u;A:"), (None, "u")])

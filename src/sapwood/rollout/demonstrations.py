@@ -1,5 +1,6 @@
 """Replies that come from a dataset (SFT and DPO), put on the tree as if the policy had sampled them."""
 
+import re
 from collections.abc import Iterable, Sequence
 from os.path import commonprefix
 
@@ -61,20 +62,20 @@ def _rollout(codec: Codec, task: Task, prompt: Node, reply: str | list[Message])
 def _turn_texts(codec: Codec, task: Task, history: list[Message], turn: Message) -> tuple[str, str]:
     """What the policy is given for this turn, and the same with the turn written after it."""
     asked, answered = codec.render(history, task.tools), codec.render([*history, turn], task.tools, ask=False)
-    thought = "".join((turn.get("content") or "").rpartition(END_THINK)[:2])
-    if answered.startswith(asked) and not thought:
-        return asked, answered
-    # Some templates write the history differently once the turn is there, or strip the turn's reasoning.
-    marked = codec.render([*history, {"role": "assistant", "content": PLACEHOLDER}], task.tools, ask=False)
-    head = commonprefix([marked.rpartition(PLACEHOLDER)[0], answered])  # noqa: RUF071
-    if answered.startswith(asked):
-        head = asked
-    reply = answered[len(head) :]
-    if thought and END_THINK not in reply:
-        reply = thought + reply
-    if not asked.startswith(head):
-        return asked, asked + reply
-    return asked if (head + reply).startswith(asked) else head, head + reply
+    head = asked if answered.startswith(asked) else _shared_start(asked, answered)
+    if head != asked and not head.startswith(codec.render(history, task.tools, ask=False)):
+        # The template writes the history differently once the turn is there, so only the turn is taken from it.
+        marked = codec.render([*history, {"role": "assistant", "content": PLACEHOLDER}], task.tools, ask=False)
+        head, answered = asked, asked + answered.removeprefix(_shared_start(marked, answered))
+    thought, reply = "".join((turn.get("content") or "").rpartition(END_THINK)[:2]), answered[len(head) :]
+    if thought and END_THINK not in reply:  # The template strips reasoning even from the last turn.
+        answered = (head if THINK in thought else asked) + thought + reply
+    return asked if answered.startswith(asked) else head, answered
+
+
+def _shared_start(first: str, second: str) -> str:
+    """It does not end inside a tag, which may be one token."""
+    return re.sub(r"<[^<>\s]*\Z", "", commonprefix([first, second]))  # noqa: RUF071
 
 
 def _split(codec: Codec, asked: str, answered: str) -> tuple[Tokens, Tokens]:

@@ -87,7 +87,7 @@ class Document:
         elif not isinstance(given, type(form)):
             expected = "a list" if isinstance(form, list) else f"a section, with keys from: {', '.join(sorted(form))}"
             self.refuse(key, f"expected {expected}.")
-        elif isinstance(form, list):
+        elif isinstance(given, list):
             for index, entry in enumerate(given):
                 self._collect(entry, form[0], f"{key}.{index}")
         else:
