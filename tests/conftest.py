@@ -21,3 +21,23 @@ def shared_data():
     if not (tiny.SHARED / "data").is_dir():
         pytest.skip("needs the public data in ../shared/data")
     return tiny.SHARED / "data"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--only-gpu-skips", action="store_true", help="fail any test that skips, unless it needs a GPU")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _refuse_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _refuse_skip((yield), collector.config)
+
+
+def _refuse_skip(report, config):
+    if report.skipped and config.getoption("--only-gpu-skips") and "needs a GPU" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"This may not skip here: {report.longrepr}"
+    return report

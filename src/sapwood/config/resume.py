@@ -15,7 +15,7 @@ MAY_CHANGE = (
     *("train.steps", "train.epochs", "train.tokens_per_pass", "train.save_every", "train.keep_checkpoints"),
     *("rollout.memory_gb", "rollout.on_failure", "buffer.capacity", "buffer.keep_steps", "buffer.max_refills"),
     "train.max_steps",
-    *("control.total_steps", "control.workers", "control.buffer_gb", "control.eval_episodes"),
+    *("control.total_steps", "control.workers", "control.buffer_gb", "control.eval_*"),
     *("*isolate", "*token_env", "*timeout", "*retries", "*concurrency", "*url", "*api_key*"),
     # The rows themselves are compared, so their files may move.
     *("data.train*", "data.eval*", "data.demonstrations*"),

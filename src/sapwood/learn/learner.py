@@ -46,6 +46,7 @@ class Learner:
     def update(self, samples: Sequence[Sample], step: int, steps: int, own_version: int | None = None) -> Figures:
         """`own_version` marks the tokens that this model sampled itself with its present weights, if any."""
         self.model.weights_will_change()
+        self.optimiser.allocate()
         objective = self.objective(samples, own_version)
         factor = learning_rate_factor(self.train, step, steps)
         for _ in range(self.train.passes):

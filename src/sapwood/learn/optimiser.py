@@ -38,11 +38,18 @@ class Optimiser:
             [{"params": policy}, {"params": value}], betas=train.adam_betas, weight_decay=train.weight_decay, fused=True
         )
 
-    def gradients(self) -> list[Tensor]:
-        """Zeros where nothing was learned, so that skipping a group is the same as training on it."""
+    def allocate(self) -> None:
+        """Make what lasts all run before any activation, so that it does not splinter the memory that those reuse."""
         for weight in self.originals.values():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
+            if not self._adam.state[weight]:
+                moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
+                self._adam.state[weight] = {"step": weight.new_zeros(()), **moments}
+
+    def gradients(self) -> list[Tensor]:
+        """Zeros where nothing was learned, so that skipping a group is the same as training on it."""
+        self.allocate()
         return [weight.grad for weight in self.originals.values() if weight.grad is not None]
 
     def step(self, rate_factor: float) -> float:
@@ -59,7 +66,7 @@ class Optimiser:
         for group, rate in zip(self._adam.param_groups, (self.train.learning_rate, self.train.value_learning_rate)):
             group["lr"] = rate * rate_factor
         self._adam.step()
-        self._adam.zero_grad()
+        self._adam.zero_grad(set_to_none=False)
         self._round_weights()
         return norm
 

@@ -13,6 +13,7 @@ from rich.text import Text
 from sapwood.config.load import with_changes
 from sapwood.config.schema import Config
 from sapwood.errors import DataError, RunError
+from sapwood.loop.evaluation import sample_tasks
 from sapwood.loop.placement import place_locally
 from sapwood.loop.preflight import Checked, needs_of
 from sapwood.loop.training import open_loop
@@ -37,8 +38,11 @@ async def dry_run(checked: Checked, scratch: Path) -> None:
             async with open_loop(replace(checked, config=small), store, monitor, place_locally, dry=True) as loop:
                 for step in range(1, loop.schedule.steps + 1):
                     row, groups = await loop.step(step)
-                if tasks := _other_kinds(checked, groups):
-                    _, others = await loop.keeper.measure(tasks, step)
+                tasks = _other_kinds(checked, groups)
+                if needs_of(config, "eval") == "prompt":
+                    others = await sample_tasks(loop.runner, tasks, 1, config.rollout.temperature)
+                elif tasks:
+                    await loop.keeper.measure(tasks, step)
         except RunError as error:
             raise DataError(*_failures([group for group, _ in store.history()]) or [str(error)]) from error
         if failures := _failures([*(group for group, _ in store.history()), *others]):
@@ -56,7 +60,6 @@ def _shrunk(config: Config, scratch: Path) -> Config:
         mode="both",
         rollout={"group_size": min(config.rollout.group_size, REPLIES), "partial": 0},
         synchronizer={"sync_interval": 1, "sync_offset": 0},
-        eval={"samples": min(config.eval.samples, 2)},
         train={
             "steps": warmup + 1,
             "sft_warmup_steps": warmup,

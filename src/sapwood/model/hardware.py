@@ -42,8 +42,9 @@ def free_bytes(device: torch.device) -> int:
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the system, which then faults them in again page by page."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        fast_bins, trim_threshold, mmap_threshold, arena_max = 1, -1, -3, -8
         mallopt = ctypes.CDLL(None).mallopt
+        mallopt(fast_bins, 0)  # Their slivers keep freed blocks from joining up again.
         mallopt(trim_threshold, 2**31 - 1)
         mallopt(mmap_threshold, 2**28)
         mallopt(arena_max, 1)

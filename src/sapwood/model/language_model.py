@@ -89,7 +89,7 @@ class LanguageModel:
         self.network.set_attn_implementation(IMPLEMENTATION)
         probe = _Probe(list(share_prefixes(rows).walk())[1:], [], self.device)
         try:
-            found = self.hidden_states(probe.tokens, probe.positions, probe)[6:].float()
+            found = self.hidden_states(probe.tokens, probe.positions, probe)[6:9].float()
             if not (found - expected).norm() <= expected.norm() * (1e-3 if self.dtype == torch.float32 else 0.15):
                 raise UnsupportedAttention("its layers carry state along the row")
             if self._has_window() and not probe.saw_window:
@@ -97,7 +97,7 @@ class LanguageModel:
         except UnsupportedAttention as reason:
             self.network.set_attn_implementation(original)
             return str(reason)
-        self.bytes_per_token = sum(part.nbytes for pair in probe.keys_values for part in pair) // len(probe.tokens)
+        self.bytes_per_token = sum(part.nbytes for pair in probe.keys_values for part in pair) // probe.size
         self.empty_keys_values = [(keys[:, :0], values[:, :0]) for keys, values in probe.keys_values]
         return None
 

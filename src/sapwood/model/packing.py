@@ -13,6 +13,8 @@ from sapwood.model.attention import KeysValues, LayerOptions, capped_scores
 from sapwood.model.tiles import Tile, cut_tiles
 from sapwood.records.prefixes import Segment
 
+FUSED_ON = ("cuda",)
+
 
 @dataclass(eq=False)
 class Computed:
@@ -28,20 +30,28 @@ class Pack:
     def __init__(self, segments: Sequence[Segment], past: Sequence[Computed], device: torch.device) -> None:
         self.past = past
         self.keys_values: KeysValues = []
-        self.tokens = torch.tensor([token for segment in segments for token in segment.tokens], device=device)
-        self.positions = torch.cat([torch.arange(segment.start, segment.stop) for segment in segments]).to(device)
+        tokens = torch.tensor([token for segment in segments for token in segment.tokens])
+        positions = torch.cat([torch.arange(segment.start, segment.stop) for segment in segments])
+        self.size = len(tokens)
+        self.tokens, self.positions = padded(tokens).to(device), padded(positions).to(device)
         rows = first_rows([*(segment for computed in past for segment in computed.segments), *segments])
         self.tiles = cut_tiles(segments, rows, device)
-        self.fused = device.type == "cuda"
+        self.fused = device.type in FUSED_ON
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
-        own = key.transpose(0, 1).contiguous(), value.transpose(0, 1).contiguous()
+        own = key[: self.size].transpose(0, 1).contiguous(), value[: self.size].transpose(0, 1).contiguous()
         earlier = [computed.keys_values[len(self.keys_values)] for computed in self.past]
         self.keys_values.append(own)
         keys, values = (torch.cat(parts, dim=1) for parts in zip(*earlier, own)) if earlier else own
         if self.fused and not options.softcap:
-            return torch.cat([_fused(query, keys, values, tile, options.window) for tile in self.tiles])
+            tiles = [_fused(query, keys, values, tile, options.window) for tile in self.tiles]
+            return torch.cat([*tiles, tiles[0].new_zeros(len(query) - self.size, *tiles[0].shape[1:])])
         return _TiledAttention.apply(query, keys, values, self.tiles, options)
+
+
+def padded(indices: Tensor) -> Tensor:
+    """Filled up with zeros to a round number, for which products are up to a fifth faster."""
+    return pad(indices, (0, -len(indices) % 32))
 
 
 def first_rows(segments: Iterable[Segment]) -> dict[Segment, int]:
@@ -69,7 +79,7 @@ class _TiledAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, keys: Tensor, values: Tensor, tiles: list[Tile], options: LayerOptions) -> Any:
         ctx.save_for_backward(query, keys, values)
         ctx.tiles, ctx.options = tiles, options
-        output = query.new_empty(*query.shape[:-1], values.shape[-1])
+        output = query.new_zeros(*query.shape[:-1], values.shape[-1])
         for tile in tiles:
             scores = capped_scores(_by_head(query, tile), keys.index_select(1, tile.keys), options.softcap)
             _put(output, tile, torch.bmm(_weights(scores, tile, options), values.index_select(1, tile.keys)))
@@ -79,7 +89,7 @@ class _TiledAttention(torch.autograd.Function):
     def backward(ctx: Any, output_grad: Tensor) -> Any:
         query, keys, values = ctx.saved_tensors
         softcap = ctx.options.softcap
-        query_grad = torch.empty_like(query)
+        query_grad = torch.zeros_like(query)
         # Token first and in fp32, because many tiles add into the rows of a shared prefix.
         key_grad, value_grad = (
             part.new_zeros(part.transpose(0, 1).shape, dtype=torch.float32) for part in (keys, values)

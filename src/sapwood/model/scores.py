@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from sapwood.model.language_model import LanguageModel
+from sapwood.model.packing import padded
 
 # Logits that are held at once, and logits that are widened to fp32 at once (on a CPU, a cache's worth).
 PIECE = {"cpu": 2**26, "cuda": 2**29}
@@ -25,8 +26,8 @@ def token_scores(
         return _Scores.apply(model.logits(states), rows, targets, temperature)
 
     used, rows = rows.unique_consecutive(return_inverse=True)
-    hidden_states = hidden_states.index_select(0, used)
-    size = max(1, PIECE.get(model.device.type, PIECE["cpu"]) // model.config.vocab_size)
+    hidden_states = hidden_states.index_select(0, padded(used))
+    size = max(1, PIECE.get(model.device.type, PIECE["cpu"]) // model.config.vocab_size // 32) * 32
     pieces = []
     for start in range(0, len(used), size):
         within = (rows >= start) & (rows < start + size)

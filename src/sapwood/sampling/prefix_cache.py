@@ -109,7 +109,7 @@ class PrefixCache:
         above = dict.fromkeys(ancestor for block in blocks for ancestor in path_to(block) if ancestor.keys_values)
         pack = Pack(blocks, [Computed([block], block.keys_values) for block in above], self.model.device)
         self.model.hidden_states(pack.tokens, pack.positions, pack)
-        self.computed_tokens += len(pack.tokens)
+        self.computed_tokens += pack.size
         for block, row in zip(blocks, first_rows(blocks).values()):
             block.keys_values = _cut(pack.keys_values, row, row + len(block.tokens))
 

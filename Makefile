@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+GSM8K := $(firstword $(wildcard ../shared/data/gsm8k/train.jsonl) openai/gsm8k)
+
+.PHONY: quickstart test lint bench docs
+
+quickstart: .venv/.base
+	$(BIN)/sapwood run examples/quickstart.yaml
+
+test: .venv/.dev
+	$(BIN)/pytest $(PYTEST_FLAGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.dev
+	$(BIN)/python benchmarks/against_trl.py --data $(GSM8K) $(BENCH_FLAGS)
+
+docs: .venv/.dev
+	$(BIN)/python -m sapwood.config.reference > docs/config.md
+
+.venv/.base: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet torch==2.13.0 --editable .
+	touch $@
+
+.venv/.dev: .venv/.base
+	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
+	touch $@
+
+# Two services that some tests start. Their requirements clash with the trainer's, so each has its own environment.
+.PHONY: services
+services: .venv-juicer/.ready .venv-label-studio/.ready
+
+.venv-juicer/.ready: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet py-data-juicer==1.6.1 aiohttp 'jsonargparse[signatures]<5' ray \
+		cloudpickle fastapi filelock httpx openai psutil pydantic rich ruamel.yaml typer uvicorn
+	$(@D)/bin/pip install --quiet --no-deps --editable .
+	touch $@
+
+.venv-label-studio/.ready:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet label-studio==1.23.2
+	touch $@

@@ -1,0 +1,63 @@
+"""Writes the config reference from the schema: `python -m sapwood.config.reference`."""
+
+import json
+from collections.abc import Iterator
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
+
+from sapwood.config.schema import Config
+
+INTRODUCTION = """\
+# Config reference
+
+`make docs` writes this page from the schema.
+
+A config is YAML 1.2 of at most 1 MiB. Paths are relative to the config file, also in an override such as
+`sapwood run job.yaml train.steps=20 judges.0.weight=0.5`. An unknown key is an error. `sapwood.Trainer` takes the same
+keys as arguments, and there a function can stand wherever a config says `file.py:name`.
+"""
+
+
+def reference() -> str:
+    return "\n".join([INTRODUCTION, *_section(Config, "", {})])
+
+
+def _section(schema: type[BaseModel], path: str, shown: dict[type[BaseModel], str]) -> Iterator[str]:
+    """`shown` has the place where each section is described, so that none is described twice."""
+    yield from (f"## `{path}`\n" if path else "## Top level\n", "| key | default | meaning |", "|---|---|---|")
+    below = []
+    for name, field in schema.model_fields.items():
+        meaning = " ".join((field.description or "").split())
+        parts = list(_parts(field.annotation))
+        if choices := [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]:
+            meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+        sections = dict.fromkeys(part for part in parts if isinstance(part, type) and issubclass(part, BaseModel))
+        for index, section in enumerate(sections):
+            if section not in shown:
+                shown[section] = f"{path}.{name}".lstrip(".") + (f" (form {index + 1})" if index else "")
+                below.append(section)
+            meaning += f" See `{shown[section]}`."
+        yield f"| `{name}` | {_default(field)} | {meaning.strip().replace('|', '&#124;')} |"
+    yield ""
+    for section in below:
+        yield from _section(section, shown[section], shown)
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
+
+
+def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
+    default = field.get_default(call_default_factory=True)
+    return "" if default is None or isinstance(default, BaseModel) else f"`{json.dumps(to_jsonable_python(default))}`"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")

@@ -1,0 +1,151 @@
+"""The tree against flat rows through unmodified transformers."""
+
+import functools
+import random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import flat
+import tiny
+from sapwood.learn.passes import plan_passes
+from sapwood.learn.walk import ENTROPY, LOGPROB, Path, TreeWalk
+from sapwood.model import linear, packing, scores, tiles
+from sapwood.model.language_model import LanguageModel
+from sapwood.records.prefixes import share_prefixes
+
+TREE_FAMILIES = [family for family in tiny.FAMILIES if family != "lfm2"]
+TOLERANCE = 1e-4
+
+
+@functools.cache
+def twins(family):
+    return LanguageModel(tiny.model(family)), tiny.model(family)
+
+
+def random_paths(seed, longest=12):
+    """Each path leaves an earlier one at any depth. With few distinct tokens, some share more by chance."""
+    rng, rows = random.Random(seed), [()]
+    for _ in range(rng.randint(2, 7)):
+        stem = rng.choice(rows)
+        rows.append((*stem[: rng.randint(0, len(stem))], *rng.choices(range(5, 9), k=rng.randint(2, longest))))
+    rows.append(rows[-1])
+    return [Path(row, sorted(rng.sample(range(1, len(row)), rng.randint(1, len(row) - 1)))) for row in rows[1:]]
+
+
+def unit_loss(logprobs, entropies):
+    """Not a sum over tokens, so it is right only if a unit is seen whole."""
+    return (
+        logprobs * torch.linspace(-1, 2, len(logprobs), device=logprobs.device)
+    ).mean().sin() + 0.3 * entropies.mean()
+
+
+def compare(model, plain, units, budget, temperature=1.0):
+    """The relative errors of the logprobs and of the gradient."""
+    walk = TreeWalk(model, units, budget, temperature)
+    for ready in walk.run():
+        sum(unit_loss(walk.scores[walk.rows[i], LOGPROB], walk.scores[walk.rows[i], ENTROPY]) for i in ready).backward()
+    expected = []
+    for unit in units:
+        logprobs, entropies = map(torch.cat, zip(*(flat.scores(plain, *path, temperature) for path in unit)))
+        unit_loss(logprobs, entropies).backward()
+        expected.append(logprobs)
+    found = torch.cat([walk.scores[rows, LOGPROB] for rows in walk.rows])
+    return (
+        flat.relative_error(found, torch.cat(expected)),
+        flat.relative_error(flat.gradient(model.network), flat.gradient(plain)),
+    )
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@settings(max_examples=15)
+@given(seed=st.integers(0, 2**32), budget=st.sampled_from([3, 8, 20, 1000]), tied=st.integers(1, 3))
+def test_a_tree_equals_flat_rows_at_any_budget(family, seed, budget, tied):
+    paths = random_paths(seed)
+    units = [paths[start : start + tied] for start in range(0, len(paths), tied)]
+    assert max(compare(*twins(family), units, budget, temperature=0.7)) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", TREE_FAMILIES)
+def test_control_a_plain_causal_mask_fails(family, monkeypatch):
+    model, plain = twins(family)
+    assert model.flat_reason is None
+
+    def one_causal_tile(segments, rows, device):
+        order = torch.arange(sum(len(segment.tokens) for segment in segments))
+        return [tiles.Tile(slice(0, len(order)), order, order[:, None] >= order, order, order)]
+
+    monkeypatch.setattr(packing, "cut_tiles", one_causal_tile)
+    assert min(compare(model, plain, [[path] for path in random_paths(1)], 1000)) > 100 * TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_long_segments_span_many_tiles_and_pieces(family, monkeypatch):
+    monkeypatch.setitem(scores.PIECE, "cpu", 1)
+    monkeypatch.setitem(scores.BLOCK, "cpu", 2000)
+    assert max(compare(*twins(family), [[path] for path in random_paths(3, longest=300)], 400)) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text"])
+def test_the_fused_kernel_agrees(family, monkeypatch):
+    monkeypatch.setattr(packing, "FUSED_ON", ("cpu",))
+    assert max(compare(*twins(family), [[path] for path in random_paths(4, longest=90)], 100)) < TOLERANCE
+
+
+def test_onednn_layers_agree(monkeypatch):
+    monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 1)
+    model = LanguageModel(tiny.model("qwen2"))
+    assert max(compare(model, tiny.model("qwen2"), [[path] for path in random_paths(5)], 20)) < TOLERANCE
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_tree_equals_flat_rows_on_a_gpu(family):
+    model, plain = LanguageModel(tiny.model(family).cuda()), tiny.model(family).cuda()
+    assert max(compare(model, plain, [[path] for path in random_paths(6, longest=90)], 100)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("lfm2", {}, "conv layers"),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "position encoding"),
+        ("bloom", {}, "cannot be replaced"),
+        ("gpt_oss", {"head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 1}, "sinks"),
+    ],
+)
+def test_a_model_unfit_for_trees_says_why_and_is_still_exact(family, changes, reason):
+    model = LanguageModel(tiny.model(family, **changes))
+    assert reason in model.flat_reason
+    assert max(compare(model, tiny.model(family, **changes), [[path] for path in random_paths(7)], 20)) < TOLERANCE
+
+
+def test_each_shared_token_is_computed_once():
+    trunk = tuple(range(100))
+    units = [
+        [Path((*trunk, 200 + prompt, 1, reply, 2, 3), range(102, 105))] for prompt in range(3) for reply in range(4)
+    ]
+    assert TreeWalk(twins("llama")[0], units, 16).tokens == 100 + 3 * 2 + 12 * 2
+
+
+@given(seed=st.integers(0, 2**32), budget=st.integers(1, 40))
+def test_passes_keep_to_the_budget_and_follow_their_ancestors(seed, budget):
+    root, seen = share_prefixes([path.tokens for path in random_paths(seed)], budget), []
+    for segments in plan_passes(root, budget):
+        assert sum(len(segment.tokens) for segment in segments) <= budget
+        for segment in segments:
+            assert set(segment.ancestors()) <= set(seen)
+            seen.append(segment)
+    assert len(seen) == len(set(seen)) == len(list(root.walk())) - 1
+
+
+def test_logits_of_a_large_vocabulary_come_in_pieces():
+    model = LanguageModel(tiny.model(vocab_size=150_000, hidden_size=8, num_hidden_layers=1))
+    sizes = []
+    model.network.lm_head.register_forward_hook(lambda _, __, logits: sizes.append(logits.nbytes))
+    walk = TreeWalk(model, [[Path((reply, *range(1024)), range(1, 1025))] for reply in range(8)], 8192)
+    assert walk.score()[:, LOGPROB].isfinite().all()
+    assert sum(sizes) > 4.9e9
+    assert max(sizes) < 3e8

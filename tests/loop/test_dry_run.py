@@ -1,0 +1,98 @@
+import itertools
+import os
+import threading
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+import runs
+from runs import ROWS
+from sapwood.errors import DataError, InputError
+
+folders = itertools.count()
+
+
+def printed(capsys):
+    return " ".join("".join(capsys.readouterr()).split())
+
+
+def test_it_reports_and_writes_nothing(tiny_model, tmp_path, capsys):
+    places = set()
+
+    def judge(completion):
+        places.add((os.getpid(), threading.get_ident()))
+        return len(completion)
+
+    runs.trainer(tiny_model, tmp_path / "run", judges=[judge]).dev(ROWS, ROWS[:2])
+    assert places == {(os.getpid(), threading.get_ident())}
+    assert not (tmp_path / "run").exists()
+    report = printed(capsys)
+    assert all(part in report for part in ("<|start|>assistant ⟦", "judge: ", "A full step should take about", "GiB"))
+
+
+def test_it_warns_of_cut_off_replies_and_equal_rewards(tiny_model, tmp_path, capsys):
+    runs.trainer(tiny_model, tmp_path, judges=["exact"], rollout={"max_new_tokens": 1}).dev(ROWS)
+    report = printed(capsys)
+    assert "cut off" in report
+    assert "do not vary" in report
+
+
+def test_it_goes_backward_even_when_no_group_varies(tiny_model, tmp_path):
+    with pytest.raises(InputError, match="norm is nan"):
+        runs.trainer(tiny_model, tmp_path, judges=["exact"], train={"loss": lambda r: r.logprobs / 0 * 0}).dev(ROWS)
+
+
+def test_problems_of_every_dataset_are_listed_at_once(tiny_model, tmp_path):
+    train = [*ROWS, {"prompt": "No answer."}]
+    with pytest.raises(DataError) as error:
+        runs.trainer(tiny_model, tmp_path, judges=["math"]).dev(train, [{"prompt": 5}, *ROWS, {"prompt": None}])
+    assert all(part in str(error.value) for part in ("train, row 21, answer", "eval, row 22, prompt"))
+
+
+def test_a_row_that_does_not_fit_the_context_is_named_or_left_out(tiny_model, tmp_path, capsys):
+    rows = [*ROWS, {"prompt": "x" * 5000}]
+    with pytest.raises(DataError, match=r"row 21, prompt: has 5,0\d\d tokens.*data\.max_prompt_tokens"):
+        runs.trainer(tiny_model, tmp_path).dev(rows)
+    runs.trainer(tiny_model, tmp_path, data={"max_prompt_tokens": 99}).dev(rows)
+    assert "1 of 21 rows" in printed(capsys)
+
+
+def test_the_judge_of_a_rare_data_source_is_tried(tiny_model, tmp_path):
+    judges = [{"name": "common", "use": runs.digits}, {"name": "rare", "use": lambda completion: 1 / 0}]
+    rows = [row | {"data_source": "common"} for row in ROWS] + [ROWS[0] | {"data_source": "rare"}]
+    with pytest.raises(DataError, match="row 21, judge rare: .*ZeroDivisionError"):
+        runs.trainer(tiny_model, tmp_path, judges=judges, data={"shuffle": False}).dev(rows)
+
+
+@pytest.mark.parametrize("command", ["dev", "fit"])
+def test_a_field_that_mixes_lists_and_text_works_and_is_pointed_out(command, tiny_model, tmp_path, capsys):
+    rows = [{"prompt": "?", "target": target} for target in (["two", "2"], ["three", "3"], "5")]
+    getattr(runs.trainer(tiny_model, tmp_path, judges=["exact"], data={"answer_key": "target"}), command)(rows)
+    assert "row 3" in printed(capsys)
+
+
+values = st.recursive(
+    st.none() | st.integers(-9, 9) | st.floats() | st.text(max_size=3) | st.just("x" * 5000),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["role", "content"]), inner),
+    max_leaves=3,
+)
+messages = st.lists(
+    st.fixed_dictionaries({"role": st.sampled_from(["user", "assistant", "tool"]), "content": values}), max_size=2
+)
+damage = st.dictionaries(
+    st.sampled_from(["prompt", "answer", "tools", "data_source", "extra"]), values | messages, max_size=2
+)
+
+
+@settings(max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(train=damage, held_out=st.just({}) | damage)
+def test_dev_and_fit_give_one_verdict(train, held_out, tiny_model, tmp_path):
+    def verdict(command):
+        trainer = runs.trainer(tiny_model, tmp_path / str(next(folders)), judges=["exact"], train={"steps": 1})
+        try:
+            getattr(trainer, command)([ROWS[0], ROWS[1] | train], [ROWS[2] | held_out])
+        except InputError as error:
+            return str(error)
+
+    assert verdict("dev") == verdict("fit")

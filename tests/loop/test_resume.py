@@ -1,0 +1,162 @@
+import errno
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import runs
+from runs import ROWS, column, history
+from sapwood.errors import ConfigError, RunError
+from sapwood.learn import optimiser
+from sapwood.learn.checkpoints import Checkpoints
+from sapwood.loop.training import Loop
+from sapwood.sampling.engine import Engine
+from sapwood.store.lock import claim
+
+
+def replies(output):
+    return [(group.id, steps, [item.rollout.response_ids for item in group.items]) for group, steps in history(output)]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "precision"),
+    [("killed", "fp32"), ("killed", "bf16"), ("interrupted", "fp32"), ("two_processes", "fp32")],
+)
+def test_it_ends_as_an_unbroken_run_does(scenario, precision, tiny_model, tmp_path):
+    command = [sys.executable, Path(__file__).with_name("crashes.py"), scenario, tiny_model, tmp_path, precision]
+    result = subprocess.run(
+        command, capture_output=True, text=True, timeout=600, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    broken, unbroken = tmp_path / "broken", tmp_path / "unbroken"
+    assert column(broken, "step") == list(range(1, 31))
+    assert column(broken, "reward") == column(unbroken, "reward")
+    assert replies(broken) == replies(unbroken)
+    assert all(len(steps) == 1 for _, steps, _ in replies(broken))
+    assert runs.same_weights(broken, unbroken)
+
+
+@pytest.fixture
+def crash_before(monkeypatch):
+    def install(crashing_step):
+        step = Loop.step
+
+        def crashing(self, number):
+            if number == crashing_step:
+                monkeypatch.setattr(Loop, "step", step)
+                raise RunError("crash")
+            return step(self, number)
+
+        monkeypatch.setattr(Loop, "step", crashing)
+
+    return install
+
+
+def test_steps_after_the_checkpoint_are_redone_without_sampling_or_judging(
+    crash_before, tiny_model, tmp_path, monkeypatch
+):
+    judged = []
+
+    async def judge(completion):
+        judged.append(completion)
+        return len(completion)
+
+    crash_before(5)
+    with pytest.raises(RunError, match="crash"):
+        runs.trainer(tiny_model, tmp_path, judges=[judge], train={"steps": 9, "save_every": 2 + 1}).fit(ROWS)
+    monkeypatch.delattr(Engine, "step")
+    runs.trainer(tiny_model, tmp_path, judges=[judge], train={"steps": 4}).fit(ROWS)
+    assert (len(judged), column(tmp_path, "step")) == (4 * 8, [1, 2, 3, 4])
+
+
+def test_paused_rollouts_survive_a_crash(crash_before, tmp_path):
+    import tiny
+
+    model = tiny.save(tmp_path / "base", eos_token_id=list(range(230, 259)))
+    trainer = runs.trainer(model, tmp_path, rollout={"max_new_tokens": 60, "partial": 3}, train={"steps": 6})
+    crash_before(2)
+    with pytest.raises(RunError, match="crash"):
+        trainer.fit(ROWS)
+    before = {
+        g.id: [item.rollout.response_ids for item in g.items] for g, _ in history(tmp_path) if g.state == "paused"
+    }
+    trainer.fit(ROWS)
+    after = {group.id: [item.rollout.response_ids for item in group.items] for group, _ in history(tmp_path)}
+    pairs = [pair for number in before for pair in zip(before[number], after[number])]
+    assert all(old and new[: len(old)] == old for old, new in pairs)
+    assert any(len(new) > len(old) for old, new in pairs)
+
+
+@pytest.mark.parametrize("train", [{}, {"lora_rank": 2, "kl_coef": 0.1}, {"algorithm": "ppo"}])
+def test_raising_steps_extends_a_run_across_an_epoch(train, tiny_model, tmp_path):
+    for output, steps in (("whole", 10), ("extended", 5), ("extended", 10)):
+        runs.trainer(tiny_model, tmp_path / output, train=train | {"steps": steps}).fit(ROWS[:10])
+    assert replies(tmp_path / "extended") == replies(tmp_path / "whole")
+    assert runs.same_weights(tmp_path / "extended", tmp_path / "whole")
+
+
+def test_the_last_step_is_saved(tiny_model, tmp_path):
+    runs.trainer(tiny_model, tmp_path, train={"steps": 7, "save_every": 5, "keep_checkpoints": 3}).fit(ROWS)
+    assert [path.name for path in sorted((tmp_path / "checkpoints").iterdir())] == ["step-00000005", "step-00000007"]
+
+
+def test_a_full_disk_while_saving_leaves_the_old_checkpoint(tiny_model, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    runs.trainer(tiny_model, tmp_path, train={"steps": 2}).fit(ROWS)
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="free some space"):
+        patch.setattr(optimiser, "save_file", full)
+        runs.trainer(tiny_model, tmp_path).fit(ROWS)
+    assert Checkpoints(tmp_path / "checkpoints").latest().step == 2
+    runs.trainer(tiny_model, tmp_path).fit(ROWS)
+    assert column(tmp_path, "step") == [1, 2, 3]
+
+
+@pytest.fixture(scope="module")
+def finished(tiny_model, tmp_path_factory):
+    output = tmp_path_factory.mktemp("finished")
+    runs.trainer(tiny_model, output).fit(ROWS)
+    return output
+
+
+@pytest.mark.parametrize(
+    ("changes", "rows", "key"),
+    [
+        ({"seed": 1}, ROWS, "seed"),
+        ({"rollout": {"temperature": 0.5}}, ROWS, "rollout.temperature"),
+        ({"train": {"lora_rank": 2}}, ROWS, "train.lora_rank"),
+        ({"judges": ["exact"]}, ROWS, "judges.0.use"),
+        ({}, ROWS[1:], "data.train"),
+    ],
+)
+@pytest.mark.parametrize("command", ["fit", "dev"])
+def test_a_change_that_would_mix_two_runs_is_refused(command, changes, rows, key, finished, tiny_model):
+    with pytest.raises(ConfigError, match=f"{key}: "):
+        getattr(runs.trainer(tiny_model, finished, **changes), command)(rows)
+
+
+@pytest.mark.parametrize("steps", [2, 3])
+def test_a_finished_run_is_not_overwritten(steps, finished, tiny_model):
+    files = [finished / "metrics.jsonl", finished / "config.yaml", *(finished / "model").iterdir()]
+    before = [path.stat().st_mtime_ns for path in files]
+    runs.trainer(tiny_model, finished, train={"steps": steps}).fit(ROWS)
+    assert [path.stat().st_mtime_ns for path in files] == before
+
+
+def test_someone_elses_model_is_not_overwritten(tiny_model, tmp_path):
+    (tmp_path / "model").mkdir()
+    with pytest.raises(ConfigError, match="holds a model"):
+        runs.trainer(tiny_model, tmp_path).fit(ROWS)
+
+
+def test_a_second_run_on_the_folder_is_refused(tiny_model, tmp_path):
+    with claim(tmp_path), pytest.raises(ConfigError, match=str(tmp_path)):
+        runs.trainer(tiny_model, tmp_path).fit(ROWS)
+
+
+def test_retention_keeps_the_latest_steps(tiny_model, tmp_path):
+    runs.trainer(tiny_model, tmp_path, buffer={"keep_steps": 2}, train={"steps": 6}).fit(ROWS)
+    assert [steps for _, steps in history(tmp_path)] == [[5], [5], [6], [6]]
