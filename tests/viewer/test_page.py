@@ -36,6 +36,10 @@ def test_a_search_is_drawn_as_a_tree(page, view, run):
     with RunStore(run / "run.db") as store:
         store.record_batch(1, [stored.search(0)])
     page.goto(view(run))
+    click(page, "Rollouts")
+    page.get_by_label("text").fill("bash(ls)")
+    page.keyboard.press("Enter")
+    expect(page.locator("mark")).to_have_count(3)
     click(page, "Fix the bug.")
     click(page, "Tree")
     expect(page.locator(".tree > .branch > .node > .meta > b")).to_have_text(["prompt", "policy", "tool"])
@@ -49,6 +53,10 @@ def test_a_search_is_drawn_as_a_tree(page, view, run):
     expect(unlikely).to_have_attribute("title", "logprob -2.25 (10.5%)")
     tint = "token => getComputedStyle(token).backgroundColor"
     assert likely.evaluate(tint).endswith("/ 0)") and not unlikely.evaluate(tint).endswith("/ 0)")
+    page.set_viewport_size({"width": 600, "height": 1200})
+    expect(branches.last).not_to_be_in_viewport(ratio=0.9)
+    page.get_by_label("Shrink to fit").check()
+    expect(branches.last).to_be_in_viewport(ratio=0.9)
 
 
 def test_markup_stays_text_in_every_view(page, view, run):
@@ -62,7 +70,8 @@ def test_markup_stays_text_in_every_view(page, view, run):
     add_steps(run, {"step": 2, f"reward/{MARKUP}": 1, f"{MARKUP}_seconds": 1, "step_seconds": 2})
     (run / "config.yaml").write_text(json.dumps({"model": MARKUP}))
     operator = OperatorReport(name=MARKUP, examples=[Example(origin=MARKUP, reason=MARKUP, text=MARKUP)])
-    (run / "curation.json").write_text(CurationReport(operators=[operator], recipe=MARKUP).model_dump_json())
+    report = CurationReport(output="tasks.jsonl", operators=[operator], recipe=MARKUP)
+    (run / "curation.json").write_text(report.model_dump_json())
     add_steps(run / "other", {"step": 1})
     page.goto(view(run, run / "other"))
     for link, place in (
@@ -145,6 +154,7 @@ def test_control_runs_are_drawn_and_compared(page, view, tmp_path):
 def test_the_curation_report(page, view, tmp_path):
     spread = Spread(count=8, missing=0, mean=4, std=1, min=0, p10=1, median=4, p90=8, max=9, histogram=[1, 5, 2])
     report = CurationReport(
+        output="tasks.jsonl",
         rows_in=8,
         rows_out=6,
         operators=[OperatorReport(name="text_length_filter", rows_in=8, dropped=2)],
