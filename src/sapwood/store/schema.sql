@@ -68,7 +68,7 @@ CREATE TABLE replies (
     key INTEGER NOT NULL REFERENCES groups ON DELETE CASCADE,
     position INTEGER NOT NULL,
     response TEXT NOT NULL,
-    tool_output TEXT NOT NULL,
+    transcript TEXT NOT NULL,              -- an agent's turns, calls and their results, for search
     record TEXT NOT NULL,
     UNIQUE (key, position)
 );
@@ -101,5 +101,5 @@ CREATE TABLE notes (name TEXT PRIMARY KEY, value TEXT NOT NULL);
 CREATE VIRTUAL TABLE words USING fts5 (text, content = '', detail = none, columnsize = 0, tokenize = ascii);
 CREATE VIEW group_text AS
 SELECT key, prompt || coalesce(
-    (SELECT group_concat(' ' || response || ' ' || tool_output, '') FROM replies WHERE replies.key = tasks.key), ''
+    (SELECT group_concat(' ' || response || ' ' || transcript, '') FROM replies WHERE replies.key = tasks.key), ''
 ) AS text FROM tasks;

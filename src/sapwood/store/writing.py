@@ -8,7 +8,7 @@ from sqlite3 import Connection
 from struct import pack
 from typing import Any
 
-from sapwood.records import Group, Item, Node, Task
+from sapwood.records import Group, Item, Message, Node, Task
 from sapwood.store.encoding import dumps, loads, message_text, storable
 
 TRAINING = -1
@@ -148,8 +148,7 @@ class Writer:
             "judger": vars(item.judger),
             "agent": vars(item.agent) | {"turns": turns},
         }
-        tool_output = message_text([message for message in item.agent.messages if message.get("role") != "assistant"])
-        return response, tool_output, dumps(record)
+        return response, message_text(list(_said(item.agent.messages))), dumps(record)
 
     def _rows(self, table: str, key: int) -> list[tuple[Any, ...]]:
         return self.db.execute(f"SELECT * FROM {table} WHERE key = ? ORDER BY 1, 2", (key,)).fetchall()
@@ -191,6 +190,16 @@ def _nodes(group: Group) -> dict[Node, None]:
             node = node.parent
         nodes.update(dict.fromkeys(reversed(branch)))
     return nodes
+
+
+def _said(messages: list[Message]) -> Iterator[Any]:
+    for message in messages:
+        yield message
+        for call in message.get("tool_calls") or []:
+            function = call.get("function", call)
+            arguments = function.get("arguments")
+            values = arguments.values() if isinstance(arguments, dict) else [arguments]
+            yield f"{function.get('name')}({', '.join(map(str, values))})"
 
 
 def _task_record(task: Task) -> dict[str, Any]:

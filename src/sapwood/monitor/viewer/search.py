@@ -109,7 +109,7 @@ def _reply_query(filters: Filters) -> str:
         tests.append("score IS NULL" if filters.judge and filters.state == "unscored" else _REPLY_STATES[filters.state])
     if filters.text:
         tests.append(
-            "((SELECT says(response) OR says(tool_output) FROM replies WHERE (replies.key, replies.position) = "
+            "((SELECT says(response) OR says(transcript) FROM replies WHERE (replies.key, replies.position) = "
             "(items.key, items.position)) OR groups.key IN (SELECT tasks.key FROM json_each(:keys) "
             "CROSS JOIN tasks ON tasks.key = value WHERE says(prompt)))"
         )
@@ -145,15 +145,16 @@ def _listed(db: Connection, key: int, positions: list[int | None], pattern: re.P
     )
     replies = _named(
         db,
-        """SELECT position, reward, advantage, left_out, finish_reason, tokens, turns, response, tool_output
+        """SELECT position, reward, advantage, left_out, finish_reason, tokens, turns, response, transcript
         FROM items JOIN replies USING (key, position)
         WHERE key = ? AND position IN (SELECT value FROM json_each(?)) ORDER BY reward DESC, position LIMIT ?""",
         *(key, json.dumps(positions), REPLIES_LISTED),
     )
     for reply in replies:
-        response, tool_output = reply["response"], reply.pop("tool_output")
-        reply["from_tool"] = not pattern.search(response) and bool(pattern.search(tool_output))
-        reply["response"] = _excerpt(tool_output if reply["from_tool"] else response, pattern)
+        transcript = reply.pop("transcript")
+        reply["response"] = _excerpt(
+            transcript if transcript and pattern.search(transcript) else reply["response"], pattern
+        )
     # What comes before a prompt's last message is usually the same in every row.
     prompt = loads(group.pop("task"))["prompt"]
     question = message_text(prompt[-1:] if isinstance(prompt, list) else prompt)

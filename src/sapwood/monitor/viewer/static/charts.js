@@ -4,7 +4,7 @@ import { h, number, styled, whole } from "./dom.js";
 
 const HEIGHT = 150;
 const COLOURS = 6;
-const SMOOTH_FROM = 20;
+const SMOOTH_FROM = 30;
 const plots = new Set();
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 

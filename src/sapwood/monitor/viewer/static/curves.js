@@ -12,6 +12,7 @@ const TITLES = {
   explained_variance: "Explained variance",
   loss: "Loss",
   kl: "KL divergence",
+  no_signal: "Groups with equal rewards",
   entropy: "Entropy",
   reply_length: "Reply length, in tokens",
   step_seconds: "Time for a step",
@@ -119,6 +120,7 @@ export async function overview({ run, runs }) {
   const newest = { limit: 4, state: "answered", split: metrics.rows ? "train" : "" };
   const latest = runs[run].has_rollouts && (await get(`runs/${run}/groups`, newest).catch((error) => ({ error })));
   const throughput = ["sampled", "trained"].filter((verb) => metrics.total[`${verb}_tokens`]);
+  const measuresKl = settings.train?.kl_coef !== 0 || metrics.total.kl;
   const charts = control
     ? [
         single(curves, "episode_return"),
@@ -130,7 +132,7 @@ export async function overview({ run, runs }) {
     : [
         chart("Reward", rewardLines(metrics)) ?? single(curves, "loss"),
         evaluation(evals) ?? (metrics.points.reward && single(curves, "loss")),
-        ...["kl", "entropy", "reply_length"].map((name) => single(curves, name)),
+        ...[measuresKl ? "kl" : "no_signal", "entropy", "reply_length"].map((name) => single(curves, name)),
         chart(
           "Tokens a second",
           throughput.map((verb) => line(metrics, `${verb}_tokens_per_second`, verb)),

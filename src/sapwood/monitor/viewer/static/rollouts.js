@@ -57,10 +57,9 @@ export function groupCard(group, most = Infinity) {
         ),
         h(
           "span.excerpt",
-          reply.from_tool && chip("tool", "info"),
           reply.response.some((part) => part.trim()) ? excerpt(reply.response) : h("i.faint", "no text"),
         ),
-        reply.left_out && chip(`left out: ${reply.left_out}`, "bad", reply.left_out),
+        reply.left_out && chip(`left out: ${reply.left_out}`, "warn", reply.left_out),
         endingChip(reply.finish_reason),
         reply.turns > 1 && chip(counted(reply.turns, "turn")),
         h("small", counted(reply.tokens, "token")),
@@ -110,7 +109,11 @@ export async function rollouts({ run, params }) {
     { onsubmit },
     field(
       "Text",
-      input("text", "text", { type: "search", maxLength: 500, placeholder: "in prompts, replies and tool output" }),
+      input("text", "text", {
+        type: "search",
+        maxLength: 500,
+        placeholder: "in prompts, replies, tool calls and results",
+      }),
     ),
     field("Step", range("step", 1)),
     field(

@@ -10,7 +10,8 @@ function token([text, logprob]) {
   return styled(span, { surprise: Math.min(1, logprob / DARKEST).toFixed(2) });
 }
 
-export const tokens = (node) => node.pieces.map(token);
+export const tokens = (node) =>
+  node.author === "tool" ? node.pieces[0][0].replace(/^\n/, "") : node.pieces.map(token);
 
 export const tokenLegend = () =>
   h(

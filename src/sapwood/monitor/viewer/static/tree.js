@@ -1,6 +1,6 @@
 // A group's tokens as a tree that grows downward. What follows a node alone is stacked; alternatives stand side by side.
 
-import { chip, counted, h, inParts, number, signed, toneOf } from "./dom.js";
+import { chip, counted, h, inParts, number, signed, styled, toneOf } from "./dom.js";
 import { endingChip } from "./rollouts.js";
 import { tokens } from "./tokens.js";
 
@@ -71,7 +71,7 @@ export function tree({ nodes, items }) {
             spread("reward", [item.reward], number),
             spread("advantage", [item.advantage], signed, true),
             endingChip(item.finish_reason),
-            item.left_out && chip(`left out: ${item.left_out}`, "bad", item.left_out),
+            item.left_out && chip(`left out: ${item.left_out}`, "warn", item.left_out),
           ),
         ),
     );
@@ -90,5 +90,7 @@ export function tree({ nodes, items }) {
     }
   }
 
-  return h(".tree", children.get(null).map(branch));
+  const drawn = h(".tree", children.get(null).map(branch));
+  const onchange = ({ target }) => styled(drawn, { zoom: target.checked ? drawn.clientWidth / drawn.scrollWidth : 1 });
+  return [h("label.faint", h("input", { type: "checkbox", onchange }), " Shrink to fit"), drawn];
 }
