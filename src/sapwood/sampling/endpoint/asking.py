@@ -128,7 +128,10 @@ class ChatAsk(Ask):
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
-        names = [NamedTool.model_validate(tool).function.name for tool in self.tools]
+        try:
+            names = [NamedTool.model_validate(tool).function.name for tool in self.tools]
+        except ValueError:
+            raise ApiError('tools: each must be {"type": "function", "function": {"name": ...}}.', "tools") from None
         if self.forces_call and not (names and self._forced_name in (None, *names)):
             raise ApiError("tool_choice asks for a tool that tools does not have.", "tool_choice")
         self.max_tokens = self.max_completion_tokens or self.max_tokens

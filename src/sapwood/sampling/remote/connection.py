@@ -1,5 +1,6 @@
 """JSON requests to the inference server. Any failure says what the server did."""
 
+import asyncio
 from typing import Any
 
 import httpx
@@ -36,6 +37,8 @@ class Connection:
 
     async def _send(self, method: str, route: str, body: dict[str, Any] | None, timeout: httpx.Timeout) -> Any:
         headers = {"Authorization": f"Bearer {self._token}"} if self._token else {}
+        task = asyncio.current_task()
+        cancellations = task and task.cancelling()
         try:
             # A connection for each request, since a pooled one that the server has just closed looks like its death.
             async with httpx.AsyncClient(verify=tls_context(), timeout=timeout, headers=headers) as client:
@@ -46,6 +49,8 @@ class Connection:
             raise RunError(
                 f"{self.name} did not answer {route}: {cause}. Start it, and the same command resumes."
             ) from error
+        if task and task.cancelling() != cancellations:
+            raise asyncio.CancelledError  # httpx can lose a cancellation that comes just as it connects.
         if not response.is_success:
             said = response.text.replace(self._token, "***") if self._token else response.text
             raise Refusal(

@@ -96,7 +96,7 @@ class Sglang(Dialect):
     health_route = "/model_info"  # Its /health samples a token, which has to wait while weights load.
 
     async def check(self, rollout: RolloutConfig) -> int | None:
-        return (await self.server.get("/v1/models"))["data"][0].get("max_model_len")
+        return (await self.server.get("/server_info"))["max_req_len"]
 
     async def generate(self, request: Request) -> Generation:
         own = {"max_new_tokens": request.sampling.max_new_tokens, "sampling_seed": _seed_by_place(request)}

@@ -1,0 +1,300 @@
+"""Real agents, clients and HTTP, with a sampler that writes what each test needs."""
+
+import asyncio
+import subprocess
+import sys
+import threading
+from functools import cache
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+import tiny
+from sapwood.config.load import validate
+from sapwood.config.schema import Config
+from sapwood.errors import ConfigError, RunError
+from sapwood.judges.panel import Panel
+from sapwood.learn.samples import samples_of
+from sapwood.model.codec import Codec
+from sapwood.records import Origin, Task
+from sapwood.rollout.outside import OutsideWorkflow
+from sapwood.rollout.runner import Runner
+from sapwood.sampling.request import Generation
+
+EXAMPLE = Path(__file__).parents[2] / "examples/outside_agent/agent.py"
+TASK = Task(origin=Origin("rows", 1), prompt="Add 2 and 3.", answer="5", row={"level": 1})
+TOOLS = [{"type": "function", "function": {"name": "add"}}]
+# Not valid UTF-8, and with a token that decoding drops, so its text would encode as something else.
+ODD = [32, 0xFF, 104, tiny.PAD, 105, 10, tiny.END]
+
+
+def said(text):
+    return [*text.encode(), tiny.END]
+
+
+class Script:
+    version = 0
+
+    def __init__(self, *replies):
+        self.replies, self.requests = replies, []
+
+    async def generate(self, request):
+        self.requests.append(request)
+        tokens = self.replies[min(len(self.requests), len(self.replies)) - 1]
+        tokens = await tokens() if callable(tokens) else tokens
+        return Generation(tokens, [-0.5] * len(tokens), "stop" if tokens[-1] == tiny.END else "length")
+
+
+@cache
+def codec_with(model, template):
+    codec = Codec(Config(model=model))
+    codec.tokenizer.chat_template = template
+    return codec
+
+
+@pytest.fixture
+def attempt(tiny_model):
+    def run(agent, sampler, size=1, template=tiny.CHAT_TEMPLATE, **settings):
+        config = validate(Config, {"model": tiny_model, "agent": agent, **settings})
+
+        async def complete():
+            async with Panel(config.judges, inline=True) as panel, OutsideWorkflow(config) as workflow:
+                runner = Runner(config, codec_with(tiny_model, template), sampler, panel, workflow)
+                (group,) = runner.new_groups([TASK], [0], 1)
+                await runner.complete(group, size, config.rollout.temperature)
+                return group
+
+        group = asyncio.run(complete())
+        return group.items[0] if size == 1 else group
+
+    return run
+
+
+@cache
+def shared_client():
+    return openai.OpenAI(base_url="http://127.0.0.1", api_key="unused")
+
+
+def ask(base_url, messages, model="policy", options=None, **settings):
+    client = shared_client().with_options(base_url=base_url, **options or {})
+    return client.chat.completions.create(model=model, messages=messages, **settings)
+
+
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def two_turns(resend=lambda message: message, **settings):
+    def agent(messages, base_url):
+        messages += [resend(ask(base_url, messages, **settings).choices[0].message), user("Sure?")]
+        ask(base_url, messages, tools=settings.get("tools"))
+        return 1
+
+    return agent
+
+
+def stripped(message):
+    return {"role": "assistant", "content": message.content.strip()}
+
+
+@pytest.mark.parametrize(
+    ("first", "agent"),
+    [
+        (ODD, two_turns()),
+        (ODD, two_turns(stripped)),
+        (ODD[:-1], two_turns()),
+        ([tiny.END], two_turns()),
+        (said('So\n<tool_call>\n{"arguments":{"a":2},"name":"add"}\n</tool_call>'), two_turns(tools=TOOLS)),
+        (said('<tool_call>{"a": '), two_turns(tools=TOOLS)),
+        (said(' "add"}'), two_turns(tools=TOOLS, tool_choice="required")),
+    ],
+)
+def test_a_resent_reply_maps_back_to_its_sampled_ids(attempt, first, agent):
+    item = attempt(agent, script := Script(first, said("Yes.")))
+    opening, following = (request.prompt for request in script.requests)
+    closed = first if first[-1] == tiny.END else [*first, tiny.END]
+    assert following[: len(opening) + len(closed) + 2] == (*opening, *closed, 10, tiny.START)
+    assert [node.author for node in item.rollout.leaf.path()] == ["prompt", "policy", "tool", "policy"]
+    assert (item.rollout.response_ids, item.rollout.side_leaves) == (first + said("Yes."), [])
+    assert (item.reward, item.rollout.response, TASK.messages) == (1.0, "Yes.", [user("Add 2 and 3.")])
+    assert [message["role"] for message in item.agent.messages] == ["assistant", "user", "assistant"]
+
+
+FORGETFUL = tiny.CHAT_TEMPLATE.replace("message.content or ''", "message.content.split('</think>')[-1]")
+FORGETS_LATER = tiny.CHAT_TEMPLATE.replace(
+    "message.content or ''", "message.content.split('</think>')[-1] if not loop.last else message.content"
+)
+
+
+@pytest.mark.parametrize(
+    ("resend", "template"),
+    [
+        (lambda _: {"role": "assistant", "content": "Five"}, tiny.CHAT_TEMPLATE),
+        (stripped, FORGETFUL),
+        (stripped, FORGETS_LATER),
+    ],
+    ids=["by the agent", "by the template", "by the template, a turn later"],
+)
+def test_rewritten_history_branches_and_both_branches_are_trained(attempt, resend, template):
+    first = said("<think>2+3</think>Five")
+    item = attempt(two_turns(resend), script := Script(first, said("Yes.")), template=template)
+    assert b"assistant\nFive" in bytes(token for token in script.requests[1].prompt if token < 256)
+    assert [list(leaf.tokens) for leaf in item.rollout.leaves] == [first, said("Yes.")]
+    assert item.rollout.response_ids == first + said("Yes.")
+
+
+def test_the_chosen_one_of_n_choices_is_continued_and_streams_are_recorded(attempt):
+    def agent(messages, base_url):
+        second = ask(base_url, messages, n=2).choices[1].message
+        chunks = ask(base_url, [*messages, second, user("Go on.")], stream=True)
+        return "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+
+    item = attempt(agent, Script(said("a"), ODD, said("So 5")), judges=["math"])
+    assert [list(node.tokens) for node in item.rollout.leaf.path()[1::2]] == [ODD, said("So 5")]
+    assert [list(leaf.tokens) for leaf in item.rollout.side_leaves] == [said("a")]
+    assert item.judger.reward == {"math": 1.0}
+
+
+def test_the_run_decides_how_trained_calls_are_sampled_and_others_are_not_trained(attempt):
+    def agent(messages, llm):
+        for model in ("writer", "writer", "writer-critic"):
+            ask(llm.endpoint, messages, model, temperature=0.1, top_p=0.5, seed=7, max_tokens=9999, stop="x")
+        return 0
+
+    script = Script(said("one"), said("two"), said("bad"))
+    item = attempt({"use": agent, "train": "writer"}, script, rollout={"temperature": 0.7, "max_new_tokens": 20})
+    used = [(r.sampling.temperature, r.sampling.top_p, r.sampling.max_new_tokens) for r in script.requests]
+    assert used == [(0.7, 1.0, 20), (0.7, 1.0, 20), (0.1, 0.5, 20)]
+    assert len({request.seed for request in script.requests}) == 3
+    assert (item.rollout.response_ids, item.reward) == (said("one") + said("two"), 0.0)
+    assert "writer, writer-critic" in attempt({"use": agent, "train": "writr"}, script).left_out
+
+
+def test_rewards_add_up_and_stay_with_their_turns(attempt):
+    async def agent(messages, base_url, emit_reward, level):
+        ask(base_url, messages)  # Blocking inside a coroutine must not stall the endpoint.
+        emit_reward(0.25)
+        ask(base_url, messages)
+        httpx.post(f"{base_url}/reward", json={"reward": 0.5}).raise_for_status()
+        return level
+
+    item = attempt(agent, Script(ODD))
+    assert (item.reward, [turn.reward for turn in item.agent.turns]) == (1.75, [0.25, 0.5])
+
+
+def test_a_missing_reward_is_left_out_and_a_long_attempt_counts_once(attempt):
+    outcomes, urls = [(1, 1), (1, None), (4, 0)], set()
+
+    def agent(messages, base_url):
+        calls, reward = outcomes.pop(0)
+        urls.add(base_url)
+        for _ in range(calls):
+            ask(base_url, messages)
+        return reward
+
+    group = attempt({"use": agent, "concurrency": 1}, Script(ODD), size=3)
+    samples_of([group], Config())
+    won, unscored, lost = group.items
+    assert (unscored.reward, len(urls)) == (None, 3) and "returned no reward" in unscored.left_out
+    assert won.advantage == pytest.approx(-lost.advantage) and won.advantage > 0
+    assert won.rollout.leaf.parent is lost.rollout.leaf.parent
+
+
+@pytest.mark.parametrize("outcome", [lambda: float("nan"), lambda: [1], lambda: 1 / 0, sys.exit])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_failed_attempt_leaves_nothing_in_the_next(attempt, outcome, is_async):
+    outcomes = [outcome, lambda: 2]
+
+    def agent(messages, base_url, emit_reward):
+        ask(base_url, messages)
+        emit_reward(1)
+        return outcomes.pop(0)()
+
+    async def async_agent(messages, base_url, emit_reward):
+        return agent(messages, base_url, emit_reward)
+
+    item = attempt(async_agent if is_async else agent, Script(said("old"), said("new")))
+    assert (item.rollout.response_ids, item.reward, len(item.extra["failures"])) == (said("new"), 3.0, 1)
+
+
+def test_the_late_answer_of_an_attempt_that_timed_out_does_not_count(attempt):
+    first_is_over, tries, refusals = threading.Event(), [], []
+
+    def agent(messages, base_url, emit_reward):
+        tries.append(base_url)
+        if len(tries) > 1:
+            first_is_over.wait()
+            ask(base_url, messages)
+            return 1
+        with pytest.raises(openai.NotFoundError) as refusal:
+            ask(base_url, messages)
+        refusals.append(refusal.value.message)
+        emit_reward(100)
+        first_is_over.set()
+        return 100
+
+    ask_once = Script(asyncio.Event().wait, said("new"))
+    item = attempt(agent, ask_once, rollout={"timeout": 1.5})
+    assert (item.rollout.response_ids, item.reward) == (said("new"), 1.0)
+    assert "rollout.timeout" in item.extra["failures"][0] and "attempt is over" in refusals[0]
+
+
+def test_a_clients_retry_records_no_second_branch(attempt):
+    retried = threading.Event()
+
+    async def slowly():
+        await asyncio.to_thread(retried.wait)
+        return said("slow")
+
+    def note_retry(request):
+        if request.headers["x-stainless-retry-count"] != "0":
+            retried.set()
+
+    def agent(messages, base_url):
+        impatient = openai.DefaultHttpxClient(event_hooks={"request": [note_retry]})
+        ask(base_url, messages, options={"timeout": 0.3, "max_retries": 8, "http_client": impatient})
+        first = ask(base_url, [user("Again")])
+        assert ask(base_url, [user("Again")], extra_headers={"x-stainless-retry-count": "1"}) == first
+        return 1
+
+    item = attempt(agent, script := Script(slowly, said("lost")))
+    assert (item.rollout.response_ids, len(script.requests), item.retry_times) == (said("slow") + said("lost"), 2, 0)
+
+
+def test_a_dead_sampler_ends_the_run(attempt):
+    async def die():
+        raise RunError("The sampler failed.")
+
+    with pytest.raises(RunError, match="The sampler failed"):
+        attempt(two_turns(), Script(die))
+
+
+@pytest.mark.parametrize("template", [tiny.CHAT_TEMPLATE, tiny.CHAT_TEMPLATE.replace("tool", "")], ids=["own", "text"])
+def test_the_example_calls_its_tool_on_one_path(attempt, template):
+    call = said('I add.<tool_call>{"name":"add","arguments":{"a":2,"b":3}}</tool_call>')
+    item = attempt(f"{EXAMPLE}:solve", Script(call, said("5")), template=template, judges=["math"])
+    assert (item.reward, item.rollout.side_leaves, item.rollout.response_ids) == (1.0, [], call + said("5"))
+    assert item.agent.messages[1]["content"] == "5"
+    assert attempt(f"{EXAMPLE}:solve", Script(said("<tool_call>{")), judges=["math"]).reward == 0.0
+
+
+def test_mistakes_in_the_settings_are_named():
+    def workflow(agent, **settings):
+        return OutsideWorkflow(validate(Config, {"agent": agent, **settings}))
+
+    with pytest.raises(ConfigError, match="base_url or llm"):
+        workflow(lambda task: 1)
+    with pytest.raises(ConfigError, match=r"^agent.train: .*regular expression"):
+        workflow({"use": two_turns(), "train": "("})
+    with pytest.raises(ConfigError, match="Rename that judge"):
+        workflow(two_turns(), judges=[{"name": "agent", "use": "math"}])
+    assert workflow(lambda base_url, levle: 1).problems([TASK]) == [
+        "rows, row 1, levle: the agent needs it, and the row has none. Did you mean 'level'?"
+    ]
+
+
+def test_the_workflow_imports_no_model_library():
+    code = "import sys, sapwood.rollout.outside; sys.exit(bool({'torch', 'transformers'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

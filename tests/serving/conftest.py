@@ -1,0 +1,48 @@
+import math
+from contextlib import closing
+
+import openai
+import pytest
+from anyio.from_thread import start_blocking_portal
+
+import tiny
+from sapwood.config.schema import Config
+from sapwood.model.codec import Codec
+from sapwood.model.loading import load_model
+from sapwood.sampling.endpoint.server import ModelServer
+from sapwood.sampling.engine import Engine
+from sapwood.sampling.local import Compute, LocalSampler
+from sapwood.serving import served
+
+
+class ScriptedEngine(Engine):
+    """The real engine, which writes `script` in place of its own choices while one is set."""
+
+    script = None
+
+    def say(self, text):
+        self.script = [*self.codec.encode(text), tiny.END]
+
+    def _extend(self, rows, logits):
+        if self.script is None:
+            return super()._extend(rows, logits)
+        for row in rows:
+            row.generation.tokens.append(self.script[row.request.written + len(row.generation.tokens)])
+            row.generation.logprobs.append(math.log(0.5))
+
+
+@pytest.fixture(scope="package")
+def running(tiny_model, tmp_path_factory):
+    config = Config(model=tiny_model, precision="fp32")
+    with closing(Compute()) as compute, start_blocking_portal() as portal:
+        sampler = LocalSampler(ScriptedEngine(load_model(config), Codec(config)), compute)
+        server = ModelServer("tiny", sampler, tmp_path_factory.mktemp("weights"))
+        with portal.wrap_async_context_manager(served(server.app())) as server.url:
+            server.client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+            yield server
+
+
+@pytest.fixture
+def server(running):
+    running.sampler.engine.script = None
+    return running
