@@ -78,7 +78,7 @@ class Trainer:
         from sapwood.config.resume import check_resume
         from sapwood.loop.dry_run import dry_run
 
-        check_resume(self.config)
+        check_resume(self.config, checked.fingerprints)
         if self.config.sampler:
             from sapwood.sampling.remote import check_server
 

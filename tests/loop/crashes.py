@@ -11,6 +11,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import runs
+from sapwood import atomic
 from sapwood.learn import checkpoints, optimiser
 from sapwood.loop import folder, training  # noqa: F401  (imported once, for every child)
 from sapwood.model.codec import Codec
@@ -63,7 +64,7 @@ def doom(rng, from_step):
         lambda: threading.Timer(rng.uniform(0, 0.05), die).start(),
         lambda: die_after_calls(writing.Writer, "write", rng.randrange(3)),
         lambda: die_after_calls(optimiser, "save_file", rng.randrange(2)),
-        lambda: die_after_calls(checkpoints, "_flush", rng.randrange(5)),
+        lambda: die_after_calls(atomic, "_flush", rng.randrange(5)),
     ]
     step = training.Loop.step
 

@@ -61,7 +61,7 @@ def test_a_row_that_does_not_fit_the_context_is_named_or_left_out(tiny_model, tm
 def test_the_judge_of_a_rare_data_source_is_tried(tiny_model, tmp_path):
     judges = [{"name": "common", "use": runs.digits}, {"name": "rare", "use": lambda completion: 1 / 0}]
     rows = [row | {"data_source": "common"} for row in ROWS] + [ROWS[0] | {"data_source": "rare"}]
-    with pytest.raises(DataError, match="row 21, judge rare: .*ZeroDivisionError"):
+    with pytest.raises(DataError, match=r"row 21, judge rare: .*ZeroDivisionError"):
         runs.trainer(tiny_model, tmp_path, judges=judges, data={"shuffle": False}).dev(rows)
 
 

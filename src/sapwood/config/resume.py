@@ -1,55 +1,66 @@
 """The config that a run keeps in its folder, and the changes to it that a resume allows."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from filelock import FileLock
 from ruamel.yaml import YAML
 
+from sapwood.atomic import replacing
 from sapwood.config.schema import Config
 from sapwood.errors import ConfigError
 
+SETTINGS, FINGERPRINTS = "config.yaml", "fingerprints.json"
+OR_AFRESH = "to resume, or set another output to start afresh."
 MAY_CHANGE = (
     # Where and how fast the run goes, and for how long.
     *("output", "mode", "device", "precision", "trust_remote_code", "cluster*", "sampler*", "monitor.*", "eval.*"),
     *("train.steps", "train.epochs", "train.tokens_per_pass", "train.save_every", "train.keep_checkpoints"),
     *("rollout.memory_gb", "rollout.on_failure", "buffer.capacity", "buffer.keep_steps", "buffer.max_refills"),
-    "train.max_steps",
-    *("control.total_steps", "control.workers", "control.buffer_gb", "control.eval_*"),
+    *("train.max_steps", "control.total_steps", "control.workers", "control.buffer_gb", "control.eval_*"),
     *("*isolate", "*token_env", "*timeout", "*retries", "*concurrency", "*url", "*api_key*"),
     # The rows themselves are compared, so their files may move.
     *("data.train*", "data.eval*", "data.demonstrations*"),
 )
 
 
-def check_resume(config: Config) -> None:
-    """Refuse settings that would make the run in `config.output` a mixture of two different ones."""
-    path = config.output / "config.yaml"
-    if not path.exists():
-        if (config.output / "model").exists():
-            raise ConfigError(f"output: {config.output} holds a model that this run did not make. Choose another.")
+def check_resume(config: Config, rows: Mapping[str, str] | None = None) -> None:
+    """Refuse what would make the run in `config.output` a mixture of two. `rows` has each dataset's fingerprint."""
+    output = config.output
+    if not (output / SETTINGS).exists():
+        if (output / "model").exists():
+            raise ConfigError(f"output: {output} holds a model that this run did not make. Choose another.")
         return
-    if not any((config.output / name).exists() for name in ("run.db", "checkpoints", "model")):
+    if not any((output / name).exists() for name in ("run.db", "checkpoints", "model")):
         return
-    before, now = dict(_flatten(YAML(typ="safe").load(path))), dict(_flatten(resolved(config)))
+    before, now = dict(_flatten(YAML(typ="safe").load(output / SETTINGS))), dict(_flatten(resolved(config)))
     problems = [
-        f"{key}: the run in {config.output} was started with {before[key]!r}, not {now[key]!r}. "
-        "Change it back to resume, or set another output to start afresh."
+        f"{key}: the run in {output} was started with {before[key]!r}, not {now[key]!r}. Change it back {OR_AFRESH}"
         for key in before
         # A key that only one side has is new to this version, or lies under a section that is reported itself.
         if key in now and before[key] != now[key] and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
     ]
+    if rows and (output / FINGERPRINTS).exists():
+        earlier = json.loads((output / FINGERPRINTS).read_text())["rows"]
+        problems += [
+            f"data.{split}: these are not the rows that the run in {output} was started with. Restore them {OR_AFRESH}"
+            for split, fingerprint in rows.items()
+            if earlier.get(split, fingerprint) != fingerprint
+        ]
     if problems:
         raise ConfigError(*problems)
 
 
-def save_config(config: Config, checked: bool = False) -> None:
-    if not checked:
-        check_resume(config)
-    config.output.mkdir(parents=True, exist_ok=True)
-    partial = config.output / f".config-{config.mode}.yaml"
-    YAML().dump(resolved(config), partial)
-    partial.replace(config.output / "config.yaml")
+def save_config(config: Config, rows: Mapping[str, str] | None = None) -> None:
+    with FileLock(config.output / ".config.lock"):  # The explore and the train process both come here.
+        check_resume(config, rows)
+        if rows:
+            with replacing(config.output / FINGERPRINTS) as draft:
+                draft.write_text(json.dumps({"format": 1, "rows": rows}))
+        with replacing(config.output / SETTINGS) as draft:
+            YAML().dump(resolved(config), draft)
 
 
 def resolved(config: Config) -> dict[str, Any]:

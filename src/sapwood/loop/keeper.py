@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from safetensors import SafetensorError
 
-from sapwood.learn.checkpoints import Checkpoints, replacing
+from sapwood.learn.checkpoints import Checkpoints, weights_folder
 from sapwood.learn.samples import samples_of
 from sapwood.loop.evaluation import evaluate
 from sapwood.loop.placement import Placement
@@ -75,7 +75,7 @@ class Keeper:
         best = self.best.latest() if self.config.eval.keep_best else None
         if best:
             await self.placement.load(best.path, best.step, weights_only=True)
-        with replacing(self.config.output / "model") as folder:
+        with weights_folder(self.config.output / "model") as folder:
             await self.placement.export(folder)
         self.store.put("exported", step)
         self.monitor.note(f"The weights after step {best.step if best else step} are in {self.config.output / 'model'}")

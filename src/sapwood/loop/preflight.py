@@ -29,6 +29,12 @@ class Checked:
     codec: "Codec"
     warnings: list[str]
 
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the datasets that decide what the run ends with."""
+        selects = self.config.eval.keep_best or self.config.eval.patience
+        return {split: tasks.fingerprint for split, tasks in self.tasks.items() if split != "eval" or selects}
+
 
 class _Problems:
     def __init__(self) -> None:

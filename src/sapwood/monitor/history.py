@@ -44,16 +44,6 @@ def plain(row: Mapping[str, Any]) -> Row:
     return from_json(to_json(row, inf_nan_mode="null", fallback=lambda scalar: scalar.item()))
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Whatever happens, the file holds its old content or the new."""
-    draft = path.with_name(f".{path.name}.draft")
-    with draft.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
-
-
 class HistoryFile:
     """The writer of one such file. It drops what is stored of `first_step` and later steps."""
 

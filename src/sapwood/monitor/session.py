@@ -6,7 +6,8 @@ from uuid import uuid4
 
 from filelock import FileLock
 
-from sapwood.monitor.history import FORMAT_VERSION, replace_file
+from sapwood.atomic import replacing
+from sapwood.monitor.history import FORMAT_VERSION
 
 
 def session_id(output: str | Path) -> str:
@@ -15,5 +16,6 @@ def session_id(output: str | Path) -> str:
     path.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(path.with_name(".session.lock")):
         if not path.exists():
-            replace_file(path, json.dumps({"version": FORMAT_VERSION, "id": uuid4().hex}).encode())
+            with replacing(path) as draft:
+                draft.write_text(json.dumps({"version": FORMAT_VERSION, "id": uuid4().hex}))
         return json.loads(path.read_bytes())["id"]

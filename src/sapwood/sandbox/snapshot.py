@@ -11,6 +11,7 @@ from typing import IO, Annotated, Literal
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
+from sapwood.atomic import replacing
 from sapwood.errors import ConfigError
 from sapwood.sandbox.layers import Layer, empty, shared, sharing
 from sapwood.sandbox.listing import Entry, Listing, open_source, write
@@ -83,20 +84,8 @@ def _entry(path: str, member: tarfile.TarInfo) -> Entry:
 
 @contextmanager
 def durably(path: Path) -> Iterator[IO[bytes]]:
-    partial = path.with_suffix(".partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
+    with replacing(path) as draft, draft.open("wb") as file:
+        yield file
 
 
 def save(layers: Sequence[Layer], path: Path) -> None:

@@ -9,7 +9,8 @@ from typing import Any, Literal
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from sapwood.errors import ConfigError, DataError, RunError, suggestion
+from sapwood.atomic import replacing
+from sapwood.errors import ConfigError, DataError, suggestion
 from sapwood.records import Group, Item, Message
 from sapwood.store.encoding import message_text, plain
 from sapwood.store.reading import weight_versions, why_left_out
@@ -31,19 +32,11 @@ def export(run_dir: str | Path, destination: str | Path, layout: Layout = "rollo
     if destination.exists():
         raise ConfigError(f"{destination} exists already. Remove it, or choose another name.")
     rows_of, wanted = _LAYOUTS[layout]
-    partial = destination.with_name(f".{destination.name}.partial")
     with RunStore(Path(run_dir, "run.db"), read_only=True) as store:
         rows = (plain(row) for group, steps in store.history() for row in rows_of(group, steps))
-        try:
-            destination.parent.mkdir(parents=True, exist_ok=True)
-            if not (count := write(rows, partial)):
+        with replacing(destination) as draft:
+            if not (count := write(rows, draft)):
                 raise DataError(f"Nothing to export: {run_dir} has no {wanted}.")
-            partial.replace(destination)
-        except OSError as error:
-            raise RunError(f"Cannot write {destination}: {error}. Free some space, or choose another place.") from error
-        finally:
-            if partial.exists():
-                partial.unlink()
     return count
 
 

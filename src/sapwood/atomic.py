@@ -1,0 +1,53 @@
+"""Writing a file or a folder so that it is whole or absent, whenever the process dies."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sapwood.errors import RunError
+
+
+@contextmanager
+def replacing(target: Path, failures: tuple[type[Exception], ...] = ()) -> Iterator[Path]:
+    """A hidden path, at which the block makes a file or a folder. Once that is on disk, it becomes `target`.
+
+    `failures` are the errors besides OSError by which the block's libraries say that they could not write.
+    """
+    draft = target.with_name(f".{target.name}.draft")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        _delete(draft)
+        try:
+            yield draft
+            for path in (*draft.rglob("*"), draft):
+                _flush(path)
+            if draft.is_dir() and target.is_dir():
+                discard(target)
+            draft.replace(target)
+        finally:
+            _delete(draft)
+        _flush(target.parent)
+    except (OSError, *failures) as error:
+        raise RunError(
+            f"Cannot write {target}: {error}. If the disk is full, free some space and try again."
+        ) from error
+
+
+def discard(folder: Path) -> None:
+    """It is renamed first, so that a half-deleted folder is never taken for a whole one."""
+    _delete(trash := folder.with_name(".trash"))
+    _delete(folder.rename(trash))
+
+
+def _delete(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
