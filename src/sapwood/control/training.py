@@ -25,7 +25,7 @@ from sapwood.control.ppo import Learner
 from sapwood.control.settings import checked, reuse_rules
 from sapwood.control.worker import MakeWorker
 from sapwood.errors import ConfigError, RunError
-from sapwood.learn.checkpoints import Checkpoint, Checkpoints, replacing
+from sapwood.learn.checkpoints import Checkpoint, Checkpoints, weights_folder
 from sapwood.model.hardware import choose_device
 from sapwood.monitor import Monitor
 from sapwood.monitor.session import session_id
@@ -120,7 +120,7 @@ class Run:
                 if self.finished or (self.step % every == 0 if every else perf_counter() > self.save_after):
                     self._save()
         best = self.kept.get("best") if config.eval.keep_best else None
-        with replacing(config.output / "model") as folder:
+        with weights_folder(config.output / "model") as folder:
             write_policy(folder, control, best or self.policy.arrays())
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from sapwood.atomic import replacing
 from sapwood.errors import RunError
 
 METRICS = "metrics.jsonl"
@@ -71,7 +72,8 @@ class HistoryFile:
             else:
                 rows = {stored["step"]: stored for stored, _ in read_history(self.path)} | {row["step"]: row}
                 content = _lines(rows[step] for step in sorted(rows))
-                replace_file(self.path, content)
+                with replacing(self.path) as draft:
+                    draft.write_bytes(content)
                 self._size = len(content)
 
     def _append(self, line: bytes) -> None:
