@@ -155,7 +155,6 @@ def test_the_curation_report(page, view, tmp_path):
     spread = Spread(count=8, missing=0, mean=4, std=1, min=0, p10=1, median=4, p90=8, max=9, histogram=[1, 5, 2])
     report = CurationReport(
         output="tasks.jsonl",
-        output=tmp_path,
         rows_in=8,
         rows_out=6,
         operators=[OperatorReport(name="text_length_filter", rows_in=8, dropped=2)],
