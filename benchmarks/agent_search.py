@@ -10,6 +10,7 @@ keeps its keys and values from turn to turn. It only shares nothing between roll
 import argparse
 import asyncio
 import json
+import shutil
 import statistics
 import tempfile
 import time
@@ -115,7 +116,7 @@ async def step(config, codec, learner, advantages, times):
     learner.optimiser.step(0.0)  # All of the work, and the weights stay for the other side.
     update = paused - sampled + time.perf_counter() - resumed
     times[side].append((sampled - start, update, sampled - start + update, objective.sums["tree_tokens"]))
-    if side == "tree" and len(times[side]) == 1:
+    if side == "flat" and len(times[side]) == 1:
         sizes = Counter()
         for node in (node for item in group.items for node in item.rollout.leaf.path()):
             sizes[node.author] += len(node.tokens) / LEAVES
@@ -124,17 +125,19 @@ async def step(config, codec, learner, advantages, times):
 
 
 async def main(arguments, output):
+    project = shutil.copytree(PROJECT, Path(output, "project"), ignore=shutil.ignore_patterns("__pycache__"))
     settings = {
         **{"model": arguments.model, "precision": arguments.precision, "output": output, "judges": [correct]},
         "data": {"system_prompt": SYSTEM},
-        "agent": {"tools": "shell", "sandbox": {"files": PROJECT}, "max_turns": TURNS, "search": {"branches": 2}},
+        "agent": {"tools": "shell", "sandbox": {"files": project}, "max_turns": TURNS, "search": {"branches": 2}},
         "rollout": {"group_size": LEAVES, "max_new_tokens": 128},
     }
     tree = validate(Config, settings)
     codec, learner = Codec(tree), Learner(tree)
     learner.model.network.get_input_embeddings().register_forward_pre_hook(lambda _, given: given[0] % ALIAS)
-    learner.optimiser.step(0.0)  # Allocates Adam's state, which neither side should pay for.
     times, advantages = defaultdict(list), {}
+    await step(tree, codec, learner, advantages, times)  # A process's first step pays for its memory, on either side.
+    print(f"The first step, which is not counted, took {times.pop('tree')[0][2]:.2f} s.")
     for _ in range(arguments.repeats):
         ours = await step(tree, codec, learner, advantages, times)
         theirs = await step(with_changes(tree, agent={"search": None}), codec, learner, advantages, times)

@@ -4,8 +4,8 @@ import json
 import random
 from pathlib import Path
 
-NAMES = "Ada Ben Cleo Dan Eve Finn Gus Hana Ivan Jo Kim Leo Mia Ned Omar Pia Raj Sam Tess Uma Vic Wen Yara Zoe".split()
-HELD_OUT_NAMES = 8
+HELD_OUT = ["Ada", "Ben", "Cleo", "Dan", "Eve", "Finn", "Gus", "Hana"]
+NAMES = ["Ivan", "Jo", "Kim", "Leo", "Mia", "Ned", "Omar", "Pia", "Raj", "Sam", "Tess", "Uma", "Vic", "Wen", "Yara"]
 FILES = 3
 
 
@@ -37,11 +37,11 @@ def demonstration(names, draw):
 
 
 if __name__ == "__main__":
-    draw, unseen, seen = random.Random(0), NAMES[:HELD_OUT_NAMES], NAMES[HELD_OUT_NAMES:]
+    draw = random.Random(0)
     files = {
-        "train": [task(seen, draw)[0] for _ in range(160)],
-        "test": [task(unseen, draw)[0] for _ in range(64)],
-        "demonstrations": [demonstration(seen, draw) for _ in range(40)],
+        "train": [task(NAMES, draw)[0] for _ in range(160)],
+        "test": [task(HELD_OUT, draw)[0] for _ in range(64)],
+        "demonstrations": [demonstration(NAMES, draw) for _ in range(40)],
     }
     folder = Path(__file__).with_name("tidy_data")
     folder.mkdir(exist_ok=True)

@@ -15,5 +15,5 @@ agent:
   credit: trace
 judges: ["tidy.py:tidied"]
 rollout: {group_size: 9, max_new_tokens: 40}
-train: {steps: 40, sft_warmup_steps: 12, prompts_per_step: 4, learning_rate: 4e-5, schedule: linear}
+train: {steps: 36, sft_warmup_steps: 12, prompts_per_step: 4, learning_rate: 4e-5, schedule: linear}
 eval: {every: 12}

@@ -32,7 +32,7 @@ class Scripted:
         said = await said if asyncio.iscoroutine(said) else said
         if isinstance(said, Generation):
             return said
-        tokens = [*said.encode(), *self.codec.end_tokens]
+        tokens = [*said.encode(), self.codec.tokenizer.eos_token_id]
         kept = tokens[: request.sampling.max_new_tokens]
         return Generation(kept, [-1.0] * len(kept), "stop" if kept == tokens else "length", self.version)
 

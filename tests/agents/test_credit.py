@@ -1,4 +1,5 @@
 from collections import defaultdict
+from itertools import pairwise
 
 import pytest
 from hypothesis import given
@@ -129,7 +130,7 @@ def test_each_turn_is_pushed_as_a_plain_recursion_says_and_no_longer_success_is_
 
     check("", 1, value(""), 0)
     successes = sorted((word for word in episodes if episodes[word]), key=len)
-    assert all(gains[short] >= gains[long] - 1e-9 for short, long in zip(successes, successes[1:]))
+    assert all(gains[short] >= gains[long] - 1e-9 for short, long in pairwise(successes))
 
 
 @given(st.lists(st.tuples(st.integers(1, 30), st.booleans(), st.booleans()), min_size=2, max_size=8))

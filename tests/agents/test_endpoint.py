@@ -114,13 +114,14 @@ def test_a_bad_address_is_named():
         url = f"http://127.0.0.1:{unused.getsockname()[1]}/v1"
         with pytest.raises(RunError, match="Cannot reach"):
             Trainer(model="m", judges="exact", eval={"base_url": url}).evaluate(ROWS)
-        with pytest.raises(ConfigError, match="eval.base_url: expected an address"):
+        with pytest.raises(ConfigError, match="base_url: expected an address"):
             Trainer(model="m", judges="exact", eval={"base_url": url.removeprefix("http://")}).evaluate(ROWS)
 
 
 def test_the_humaneval_example_scores_reference_solutions(endpoint, shared_data, open_sandboxes):
     path = shared_data / "humaneval" / "HumanEval.jsonl.gz"
-    solutions = {row["prompt"]: row["canonical_solution"] for row in map(json.loads, gzip.open(path))}
+    rows = map(json.loads, gzip.decompress(path.read_bytes()).splitlines())
+    solutions = {row["prompt"]: row["canonical_solution"] for row in rows}
 
     def answer(request):
         _, question, *rest = request["messages"]

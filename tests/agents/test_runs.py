@@ -15,7 +15,10 @@ import torch
 import tiny
 from sapwood import Trainer
 from sapwood.errors import DataError
+from sapwood.learn.learner import Learner
+from sapwood.learn.samples import samples_of
 from sapwood.rollout.agents import policy
+from sapwood.sampling.local import local_sampler
 from sapwood.store import RunStore
 
 ROWS = [{"prompt": "Go."}, {"prompt": "Go on."}]
@@ -79,10 +82,6 @@ def test_a_killed_search_resumes_at_its_last_finished_turn_with_its_workspace(ti
 
 @pytest.mark.anyio
 async def test_a_search_computes_what_is_shared_once_and_gives_the_gradient_of_flat_rows(bench, tiny_model, tmp_path):
-    from sapwood.learn.learner import Learner
-    from sapwood.learn.samples import samples_of
-    from sapwood.sampling.local import local_sampler
-
     settings = dict(trainer(tiny_model, tmp_path).config) | {"agent": {"tools": append, "max_turns": 4, "search": {}}}
     made = bench(None, **{key: settings[key] for key in ("agent", "judges", "rollout", "precision")})
     learner = Learner(made.config)
@@ -107,6 +106,22 @@ async def test_a_search_computes_what_is_shared_once_and_gives_the_gradient_of_f
     for name, parameter in plain.named_parameters():
         assert parameter.grad.any()
         torch.testing.assert_close(learner.optimiser.originals[name].grad, parameter.grad, atol=1e-5, rtol=1e-3)
+
+
+@pytest.mark.anyio
+async def test_the_kl_term_pulls_an_agent_toward_the_reference(bench):
+    made = bench(["a", "b"], agent={"tools": append, "max_turns": 2}, train={"kl_coef": 1}, precision="fp32")
+    await made.run(2)
+    learner, samples = Learner(made.config), samples_of([made.group], made.config)
+    assert not any(advantage for sample in samples for advantage in sample.advantages)
+
+    def pull():
+        learner.backward(samples, learner.objective(samples, own_version=0))
+        return learner.optimiser.step(0.0)
+
+    assert pull() < 1e-4
+    learner.optimiser.originals["lm_head.weight"].mul_(1.2)
+    assert pull() > 1e-2
 
 
 def test_dev_runs_the_agent_on_this_thread_and_writes_nothing(tiny_model, tmp_path, capsys):

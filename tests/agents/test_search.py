@@ -24,8 +24,9 @@ async def read_path(sandbox):
     return int("1" + await sandbox.read("path"))
 
 
+@pytest.mark.parametrize("layers", [True, False])
 async def test_every_turn_branches_and_each_leaf_is_verified_in_its_own_sandbox(
-    bench, writes_its_path, results, open_sandboxes
+    bench, writes_its_path, results, open_sandboxes, layers
 ):
     names = []
 
@@ -35,7 +36,7 @@ async def test_every_turn_branches_and_each_leaf_is_verified_in_its_own_sandbox(
         assert await sandbox.read("/app/judged") == "judged\n"
         return int("1" + await sandbox.read("/app/path"))
 
-    agent = {"tools": "shell", "search": {"branches": 2}, "sandbox": {"workdir": "/app"}}
+    agent = {"tools": "shell", "search": {"branches": 2}, "sandbox": {"workdir": "/app", "copy_on_write": layers}}
     made = bench(writes_its_path, agent=agent, judges=[verify])
     items = await made.run(16)
 

@@ -212,6 +212,19 @@ async def test_other_templates(bench, call, template, between):
     assert made.text(item).endswith(f"{reply}<|end|>{between}yes<|end|>")
 
 
+async def test_there_is_one_start_token_and_any_end_token_ends_a_turn(bench, call):
+    first = [*call("double", n=1).encode(), 7]
+    made = bench([Generation(first, [-1.0] * len(first), "stop"), "yes"], agent={"tools": double})
+    made.codec.end_tokens = frozenset([7, tiny.END])
+    made.codec.tokenizer.chat_template = "<|pad|>" + tiny.CHAT_TEMPLATE
+    (item,) = await made.run()
+    assert item.rollout.leaf.context().count(tiny.PAD) == 1 and item.reward == 1
+    assert item.rollout.policy_nodes[0].tokens == tuple(first) and item.rollout.leaf.parent.tokens[:2] == (
+        10,
+        tiny.START,
+    )
+
+
 async def test_an_episode_stops_when_the_context_is_full(bench, call):
     made = bench(lambda *_: call("echo", text="x" * 100), agent={"tools": echo})
     made.codec.context_length = 950

@@ -35,7 +35,7 @@ class TurnTree:
 
     def values(self, worths: Sequence[float]) -> dict[State, float]:
         """What one rollout from each state would get on average, given what each episode is worth."""
-        values: dict[State, float] = dict(enumerate(worths))  # type: ignore[arg-type]
+        values: dict[State, float] = dict(enumerate(worths))
         for parent, children in reversed(self._children.items()):
             values[parent] = mean(values[child] for child in children)  # Exact, so that equal siblings differ by 0.
         return values

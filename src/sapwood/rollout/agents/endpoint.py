@@ -81,7 +81,7 @@ class EndpointPolicy:
 
 
 def _for_openai(message: Message) -> Message:
-    sent = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    sent: Message = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
     for index, call in enumerate(message.get("tool_calls", ())):
         function = call["function"] | {"arguments": json.dumps(call["function"]["arguments"], ensure_ascii=False)}
         entry = {"id": call.get("id", str(index)), "type": "function", "function": function}

@@ -63,17 +63,21 @@ class Environments:
         """None if it has no `fork`. A copy made behind its back might share files or connections with it."""
         if not hasattr(environment, "fork"):
             return None
-        try:
-            branch = await self._call(environment.fork)
-        except Exception as error:
-            raise RunError(f"agent.environment: fork failed: {describe(error)}") from error
+        branch = await self._between_turns(environment, "fork")
         if branch is environment or branch is None:
             raise RunError("agent.environment: fork must return a new environment in the same state.")
         return branch
 
     async def close(self, environment: Any) -> None:
         if hasattr(environment, "close"):
-            await self._call(environment.close)
+            await self._between_turns(environment, "close")
+
+    async def _between_turns(self, environment: Any, method: str) -> Any:
+        """No attempt is running, so there is none to start afresh."""
+        try:
+            return await self._call(getattr(environment, method))
+        except Exception as error:
+            raise RunError(f"agent.environment: {method} failed: {describe(error)}") from error
 
     def _arguments(self, task: Task, seed: int) -> dict[str, Any]:
         own = {

@@ -64,7 +64,9 @@ class Worlds:
     async def sandbox_of(self, item: Item) -> Sandbox | None:
         """For the judges. After a resume, its snapshot is only read if one of them uses it."""
         world = self._of(item)
-        return world.sandbox or (self.sandbox and await self._make_sandbox(item, world, self.sandbox))
+        if self.sandbox and world.sandbox is None:
+            await self._make_sandbox(item, world, self.sandbox)
+        return world.sandbox
 
     async def fork(self, parent: Item, child: Item) -> None:
         """What the parent does not have open, or cannot fork, the child builds for itself."""
