@@ -118,7 +118,9 @@ def test_grpo(sapwood):
     assert column("reward/format") == pytest.approx([-0.1, -0.1])
     assert (column("learning_rate"), column("step", "evals")) == ([1e-5, 1e-5], [0, 2])
     assert list(output().rglob("events.out.tfevents.*"))
-    assert "finished at step 2" in sapwood("run", *arguments)
+    finished = column("step_seconds")
+    sapwood("run", *arguments)
+    assert column("step_seconds") == finished
     assert json.loads(sapwood("eval", *arguments))["rows"] == 2
 
 
