@@ -32,9 +32,9 @@ docs: .venv/.dev
 	$(BIN)/pip install --quiet torch==2.13.0 --editable '.[dev]'
 	touch $@
 
-# Two services that some tests start. Their requirements clash with the trainer's, so each has its own environment.
+# Other programs that some tests start or read. Their requirements clash with the trainer's, so each stands apart.
 .PHONY: services
-services: .venv-juicer/.ready .venv-label-studio/.ready
+services: .venv-juicer/.ready .venv-label-studio/.ready .venv-openrlhf/.ready
 
 .venv-juicer/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -46,4 +46,8 @@ services: .venv-juicer/.ready .venv-label-studio/.ready
 .venv-label-studio/.ready:
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet label-studio==1.23.2
+	touch $@
+
+.venv-openrlhf/.ready:
+	$(PYTHON) -m pip install --quiet --no-deps --upgrade --target $(@D) openrlhf==0.11.2
 	touch $@

@@ -139,7 +139,7 @@ class TrainConfig(Section):
     tokens_per_pass: PositiveInt | None = None
     """Tokens in one forward and backward pass. It bounds memory and leaves the gradient as it is."""
     save_every: PositiveInt | None = None
-    """Steps between checkpoints. By default, one is saved every ten minutes. The last step is always saved."""
+    """Steps between checkpoints. By default every ten minutes (5 s in a control run). The last step is always saved."""
     keep_checkpoints: PositiveInt = 1
     """How many of the latest checkpoints stay on disk."""
 
