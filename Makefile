@@ -38,7 +38,7 @@ services: .venv-juicer/.ready .venv-label-studio/.ready .venv-openrlhf/.ready
 
 .venv-juicer/.ready: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet py-data-juicer==1.6.1 aiohttp 'jsonargparse[signatures]<5' ray \
+	$(@D)/bin/pip install --quiet py-data-juicer==1.6.1 aiohttp 'jsonargparse[signatures]<5' ray scipy \
 		cloudpickle fastapi filelock httpx openai psutil pydantic rich ruamel.yaml typer uvicorn
 	$(@D)/bin/pip install --quiet --no-deps --editable .
 	touch $@
