@@ -146,6 +146,13 @@ def test_a_trial_reads_a_few_rows_and_writes_nothing(project):
     assert not list(project.folder.glob("*ranked*"))
 
 
+def test_a_trial_reads_further_if_its_first_rows_are_all_dropped(project):
+    report = curate(project.tasks(numbered(100), [{"ops.py:size": {"min_score": 19}}]), limit=5)
+    assert (report.rows_in, report.rows_out) == (20, 1)
+    with pytest.raises(DataError, match="leaves 0 of 80 rows"):
+        curate(project.tasks(numbered(100), [{"ops.py:size": {"min_score": 99}}]), limit=5)
+
+
 @pytest.mark.parametrize(
     ("process", "settings", "error", "message"),
     [

@@ -27,6 +27,8 @@ from sapwood.errors import ConfigError, DataError
 
 TASKS_FILE = "tasks.jsonl"
 RECIPE_FILE = "task_recipe.yaml"
+TRIAL_GROWTH = (1, 4, 16)
+"""A strict recipe may drop all of the first few rows and yet be right, so a trial then reads further."""
 
 
 def curate(
@@ -42,9 +44,12 @@ def curate(
         return None
     if reuse and limit is None and (earlier := _earlier_report(config.output)):
         return earlier
-    if processor.data_processor_url:
-        return ProcessorClient(config).run_tasks(limit)
-    return run_task_pipeline(config, pass_rates, limit)
+    for size in [None] if limit is None else [limit * factor for factor in TRIAL_GROWTH]:
+        remote = processor.data_processor_url
+        report = ProcessorClient(config).run_tasks(size) if remote else run_task_pipeline(config, pass_rates, size)
+        if report.rows_out:
+            return report
+    raise DataError(f"{report.warnings[-1]} A trial needs at least one.")
 
 
 def curated_source(report: CurationReport, train: Any = None) -> SourceConfig | list[SourceConfig]:
@@ -147,7 +152,7 @@ def _check_size(report: CurationReport, settings: TaskPipelineConfig, context: C
     problem = f"The task pipeline leaves {report.rows_out:,} of {report.rows_in:,} rows{floor}.{causes}"
     if not context.trial:
         raise DataError(f"{problem} Nothing was written.")
-    context.warn(problem)
+    context.warnings.append(problem)
 
 
 def _write(rows: Iterable[Row], path: Path) -> str:

@@ -1,0 +1,2 @@
+process:
+  - operators.py:brevity: {words: 10}
