@@ -41,7 +41,7 @@ def learn(overrides):
 
 
 def overhead(overrides):
-    overrides = ["train.steps=10", "data.eval=null", "eval.every=null", *overrides]
+    overrides = ["train.steps=8", "data.eval=null", "eval.every=null", *overrides]
     here, _ = run("quickstart.yaml", overrides)
     start_cluster({"num_cpus": len(os.sched_getaffinity(0)), "object_store_memory": STORE_BYTES})
     there, _ = run("quickstart.yaml", [*overrides, "cluster.address=auto"])

@@ -72,4 +72,5 @@ def start_cluster(*nodes):
     cluster.add_node(**nodes[0], include_dashboard=False, _system_config=quick_to_notice_deaths)
     for node in nodes[1:]:
         cluster.add_node(**node)
+    os.environ["RAY_ADDRESS"] = cluster.address  # or `auto` might find the processes of a cluster in another namespace
     return cluster

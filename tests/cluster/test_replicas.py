@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 from contextlib import asynccontextmanager
 
 import pytest
@@ -57,7 +56,9 @@ def ask(sampler, *prompt, seed=0):
     return asyncio.create_task(sampler.generate(Request(prompt, Sampling(1), seed)))
 
 
-def test_requests_survive_new_weights_and_a_dead_replica(cluster):
+def test_requests_survive_new_weights_and_a_dead_node(cluster):
+    from loopback import kill_node
+
     async def scenario():
         async with replicas(2) as sampler:
             replies = await asyncio.gather(*(ask(sampler, QUICK, n // 8, seed=n) for n in range(32)))
@@ -74,15 +75,16 @@ def test_requests_survive_new_weights_and_a_dead_replica(cluster):
 
             waiting = [ask(sampler, UNTIL_PAUSED, n, seed=n) for n in range(4)]
             await asyncio.gather(*(ask(sampler, QUICK, n) for n in range(8)))
-            os.kill(pids[0], signal.SIGKILL)
+            kill_node(cluster)
             seen = set()
-            while len(seen - set(pids)) < 1:
+            while not seen - set(pids):  # until the replacement has answered
                 replies = await asyncio.gather(*(ask(sampler, QUICK, n) for n in range(8)))
                 assert {reply.version for reply in replies} == {1}
                 seen |= {reply.tokens[0] for reply in replies}
                 await asyncio.sleep(0.05)
             await sampler.publish(2, [])
-            assert [reply.tokens for reply in await asyncio.gather(*waiting)] == [[pids[-1], n] for n in range(4)]
+            (survivor,) = seen & set(pids)
+            assert [reply.tokens for reply in await asyncio.gather(*waiting)] == [[survivor, n] for n in range(4)]
 
     asyncio.run(scenario())
 

@@ -144,7 +144,8 @@ class Executor:
     def _response(self, item: Item, engine: "_Engine", replaced: bool) -> dict[str, Any]:
         assert item.rollout.leaf
         tokens: list[int] = []
-        ranges, logprobs = [], []
+        logprobs: list[float] = []
+        ranges = []
         for node in item.rollout.leaf.path():
             if node.author == "policy":
                 ranges.append((len(tokens), len(tokens) + len(node.tokens)))

@@ -2,7 +2,7 @@
 
 import asyncio
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from queue import SimpleQueue
@@ -38,7 +38,8 @@ class _RemoteWorker:
     ) -> None:
         self._free, self._index, self._timeout = free, free.get(), config.timeout
         try:
-            self._worker = run_to_end(pool.start(self._index, pool.pack(partial(_Copying, make, config, envs, seed))))
+            starting = pool.start(self._index, pool.pack(partial(_Copying, make, config, envs, seed)))
+            self._worker = self._within(starting, self._timeout + pool.settings.timeout)
         except BaseException:
             free.put(self._index)
             raise
@@ -54,10 +55,13 @@ class _RemoteWorker:
         self._free.put(self._index)
 
     def _call(self, method: str, *arguments: Any) -> Any:
+        return self._within(self._worker.call(method, *arguments), self._timeout)
+
+    def _within(self, answer: Awaitable[Any], seconds: float) -> Any:
         try:
-            return run_to_end(asyncio.wait_for(self._worker.call(method, *arguments), self._timeout))
+            return run_to_end(asyncio.wait_for(answer, seconds))
         except TimeoutError:
-            raise TimeoutError(f"a worker gave no answer in {self._timeout:g} s (control.timeout)") from None
+            raise TimeoutError(f"a worker gave no answer in {seconds:g} s (control.timeout)") from None
 
 
 class _Copying:

@@ -1,4 +1,4 @@
-"""A worker with the built-in engine and a copy of the weights of its own."""
+"""A worker that samples with the built-in engine."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ from torch import Tensor
 
 from sapwood.cluster import weights
 from sapwood.cluster.mailbox import Mailbox
+from sapwood.concurrency import run_to_end
 from sapwood.config.schema import Config
 from sapwood.model.codec import Codec
 from sapwood.model.loading import load_model, load_trainable_model
@@ -16,17 +17,28 @@ from sapwood.sampling.local import Compute, LocalSampler
 
 class Replica(Mailbox):
     def __init__(self, config: Config) -> None:
-        self.model = load_trainable_model(config)[0] if config.train.lora_rank else load_model(config)
-        self.sampler = LocalSampler(Engine(self.model, Codec(config), config.rollout.memory_gb), Compute())
+        # All on the sampler's thread: once a second one has had a team, OpenMP's threads sleep between operations.
+        compute = Compute()
+        self.sampler = LocalSampler(run_to_end(compute(_load_engine, config)), compute)
+        self.model = self.sampler.engine.model
         super().__init__(self.sampler)
 
     async def take_weights(self, version: int, pieces: Sequence[Any]) -> None:
         async with self.sampler.paused():
             self.model.weights_will_change()
             for piece in pieces:
-                await self.sampler.compute(self._copy, await weights.fetch(piece))
+                await self.sampler.compute(self._take, await weights.fetch(piece))
             self.sampler.version = version
 
-    def _copy(self, tensors: dict[str, Tensor]) -> None:
+    def _take(self, tensors: dict[str, Tensor]) -> None:
         for name, tensor in tensors.items():
-            self.model.network.get_parameter(name).data.copy_(tensor)
+            parameter = self.model.network.get_parameter(name)
+            if parameter.is_cpu:  # A node's replicas all read the one copy in its object store.
+                parameter.data = tensor.to(parameter.dtype)
+            else:
+                parameter.data.copy_(tensor)
+
+
+def _load_engine(config: Config) -> Engine:
+    model = load_trainable_model(config)[0] if config.train.lora_rank else load_model(config)
+    return Engine(model, Codec(config), config.rollout.memory_gb)

@@ -1,7 +1,7 @@
 """Which replica takes a prompt: the one that holds most of it already, unless that one has its share of the load."""
 
 from bisect import bisect_left, insort
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ class Router:
     def __init__(self) -> None:
         self.loads: dict[int, int] = {}
         """The unfinished requests of each live replica. The caller adds and removes replicas, and counts down."""
-        self._sent: dict[Tokens, _Sent] = {}
+        self._sent: OrderedDict[Tokens, _Sent] = OrderedDict()
         self._in_order: list[Tokens] = []
         self._remembered = 0
 
@@ -43,7 +43,7 @@ class Router:
 
     def forget(self) -> None:
         """The replicas have dropped their keys and values."""
-        self._sent, self._in_order, self._remembered = {}, [], 0
+        self._sent, self._in_order, self._remembered = OrderedDict(), [], 0
 
     def _place(self, prompt: Tokens, count: int, fair: int) -> int:
         at = bisect_left(self._in_order, prompt)
@@ -64,6 +64,6 @@ class Router:
             self._remembered += len(prompt)
         self._sent[prompt] = sent
         while self._remembered > REMEMBERED_TOKENS:
-            del self._sent[oldest := next(iter(self._sent))]
+            oldest, _ = self._sent.popitem(last=False)
             del self._in_order[bisect_left(self._in_order, oldest)]
             self._remembered -= len(oldest)

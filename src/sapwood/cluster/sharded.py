@@ -166,7 +166,7 @@ class ShardedLearner(ReplicatedLearner):
     model: ShardedModel
     optimiser: ShardedOptimiser
 
-    def load_trainable(self, config: Config) -> tuple[LanguageModel, dict[str, Tensor]]:  # type: ignore[override]
+    def load_trainable(self, config: Config) -> tuple[LanguageModel, dict[str, Tensor]]:
         dtype = choose_dtype(config.precision, device := choose_device(config.device))
         network = load_network(config, dtype if config.train.lora_rank else torch.float32)
         if config.train.lora_rank:
@@ -176,7 +176,7 @@ class ShardedLearner(ReplicatedLearner):
         trained = ((name, one) for name, one in network.named_parameters() if one.requires_grad)
         return model, {name: one.detach().to_local() for name, one in trained}
 
-    def load_frozen(self, config: Config) -> LanguageModel:  # type: ignore[override]
+    def load_frozen(self, config: Config) -> LanguageModel:
         device, dtype = self.model.device, self.model.dtype
         self._reference_model = ShardedModel(load_network(config, dtype).requires_grad_(False), device, dtype)
         return self._reference_model

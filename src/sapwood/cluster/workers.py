@@ -22,6 +22,8 @@ from sapwood.errors import ConfigError, RunError
 # Ray places a bundle by what it asks for, so one that reserves no core asks for a sliver.
 SLIVER_OF_A_CORE = 0.001
 PATIENT_SECONDS = 5
+# `keep_freed_memory` asks for this too, but by then Ray's threads have made arenas that hand large blocks back.
+ENVIRONMENT = {"MALLOC_ARENA_MAX": "1"}
 log = logging.getLogger("sapwood")
 
 
@@ -159,6 +161,7 @@ class Pool:
         actor = _Actor.options(
             num_cpus=self._needs["CPU"],
             num_gpus=self._needs.get("GPU", 0),
+            runtime_env={"env_vars": ENVIRONMENT},
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
         ).remote()
         self._workers[index] = worker = Worker(f"Worker {index} of cluster.{self.role}", actor)
