@@ -119,10 +119,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_server", help="the path of llama-server")
     parser.add_argument("questions", type=Path, help="GSM8K's test.jsonl")
-    parser.add_argument("--precision", choices=GGUF_TYPES, default="bf16")
+    parser.add_argument("--precision", choices=GGUF_TYPES, default="fp32")
     parser.add_argument("--clients", type=int, default=64)
-    parser.add_argument("--tokens", type=int, default=64)
-    parser.add_argument("--llama-options", default="", help="further options for llama-server")
+    parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--only", choices=["sapwood", "llama.cpp"])
     options = parser.parse_args()
     questions = [json.loads(line)["question"] for line in options.questions.read_text().splitlines()]
@@ -130,10 +129,10 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         write_gguf(weights := Path(scratch, "model.gguf"), options.precision)
-        llama = f"--offline --no-ui -t {threads} -np {clients} -c {clients * 512} --threads-http {clients + 4}"
+        llama = f"--offline --no-ui -fa on -t {threads} -np {clients} -c {clients * 512} --threads-http {clients + 4}"
         commands = {
             "sapwood": [sys.executable, "-m", "sapwood", "serve", "model", MODEL, f"precision={options.precision}"],
-            "llama.cpp": [options.llama_server, "-m", str(weights), *f"{llama} {options.llama_options}".split()],
+            "llama.cpp": [options.llama_server, "-m", str(weights), *llama.split()],
         }
         for name in [options.only] if options.only else commands:
             print(name)

@@ -1,7 +1,7 @@
 """Routes that read JSON, report errors in OpenAI's form, and stop working for a client that has gone."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -44,7 +44,7 @@ async def read(request: Request, schema: type[Body]) -> Body:
         raise ApiError(f"{param}: {message}" if param else message, param or None) from None
 
 
-def application(routes: dict[str, Handler]) -> Starlette:
+def application(routes: Mapping[str, Handler]) -> Starlette:
     """The keys of `routes` are written as `POST /path`."""
 
     async def refuse(request: Request, error: Any) -> Response:

@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from safetensors import SafetensorError
+
 from sapwood.concurrency import task_group
 from sapwood.config.schema import Config
 from sapwood.errors import ConfigError, RunError
@@ -69,7 +71,7 @@ class RemoteSampler:
         try:
             self.folder.mkdir(parents=True)
             await write(self.folder)
-        except OSError as error:
+        except (OSError, SafetensorError) as error:
             raise RunError(f"Could not write {self.folder} (sampler.weights_dir): {error}") from error
         self._open.clear()
         while self._running:  # A request that is still on its way misses an interruption.
