@@ -65,7 +65,7 @@ def project(tmp_path):
 
 
 class ScriptedModel(ThreadingHTTPServer):
-    """A chat endpoint. `script(messages)` gives a reply's text, an HTTP status, or bytes for the whole body.
+    """A chat endpoint. `script(messages)` gives a reply's text, an HTTP status, bytes for the whole body, or both.
 
     By default every dimension is rated with the number after `rate` in the row.
     """
@@ -92,7 +92,9 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
         reply, status = self.server.script(request["messages"]), 200
-        if isinstance(reply, int):
+        if isinstance(reply, tuple):
+            status, reply = reply
+        elif isinstance(reply, int):
             status, reply = reply, json.dumps({"error": {"message": f"no: {self.headers['Authorization']}"}}).encode()
         elif isinstance(reply, str):
             reply = json.dumps({"choices": [{"message": {"role": "assistant", "content": reply}}]}).encode()

@@ -10,7 +10,6 @@ from sapwood.curate import curate
 from sapwood.errors import RunError
 
 ROWS = [{"question": "A crate holds 400 pears. How many are in 3?", "answer": "1,200"}]
-GREEDY = {"api_or_hf_model": tiny.REAL_MODEL, "sampling_params": {"temperature": 0, "max_tokens": 100}}
 
 
 @pytest.fixture
@@ -30,7 +29,9 @@ def test_a_served_model_writes_a_recipe_and_scores_with_it(project, served):
     report = curate(project.tasks(ROWS, None, dj_process_desc=sentence, agent_model_name=tiny.REAL_MODEL))
     assert "llm_difficulty_score_filter" in report.recipe
     assert 0.2 <= report.stats["llm_difficulty_score"].mean <= 1
-    report = curate(project.tasks(ROWS, [{"llm_quality_score_filter": {**GREEDY, "min_score": 0}}]))
+    report = curate(
+        project.tasks(ROWS, [{"llm_quality_score_filter": {"api_or_hf_model": tiny.REAL_MODEL, "min_score": 0}}])
+    )
     assert 0.2 <= report.stats["llm_quality_score"].mean <= 1
 
 

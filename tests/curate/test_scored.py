@@ -77,13 +77,20 @@ def test_no_paid_call_is_repeated_after_a_crash_a_trial_or_a_bad_reply(project, 
 
 
 def test_another_model_or_sampling_is_another_call(project, model):
-    for parameters in ({}, {"api_or_hf_model": "other"}, {"sampling_params": {"temperature": 0}}):
+    for parameters in ({}, {"api_or_hf_model": "other"}, {"sampling_params": {"temperature": 1}}):
         curate(project.tasks(rows(1), [{DIFFICULTY: parameters}]))
     assert [(each["model"], each.get("temperature")) for each in model.requests] == [
-        ("gpt-4o", None),
-        ("other", None),
         ("gpt-4o", 0),
+        ("other", 0),
+        ("gpt-4o", 1),
     ]
+
+
+def test_a_model_that_refuses_a_temperature_is_asked_without_one(project, model):
+    refusal = (400, b'{"error": {"message": "Unsupported value: temperature"}}')
+    model.script = lambda messages: refusal if "temperature" in model.requests[-1] else model.rate(messages)
+    assert scores(project, curate(project.tasks(rows(1, 2), [DIFFICULTY], recipe={"np": 1}))) == [0.2, 0.4]
+    assert len(model.requests) == 3
 
 
 def test_a_score_in_the_row_is_reused(project, model):

@@ -135,15 +135,17 @@ class ServedChat(Chat):
         self._model = model
         self._place = f"{model!r} at {self._client.base_url.copy_with(userinfo=b'', query=None)}"
         self._reached = False
+        self._defaults = {"temperature": 0}
         super().__init__(self._place, sampling, context)
 
     def _complete(self, messages: Any) -> str:
         import openai
 
         self._reach()
+        defaults = self._defaults
         try:
             completion = self._client.chat.completions.create(
-                model=self._model, messages=messages, extra_body=self._sampling
+                model=self._model, messages=messages, extra_body=defaults | self._sampling
             )
             return completion.choices[0].message.content or ""
         except (openai.AuthenticationError, openai.PermissionDeniedError):
@@ -151,6 +153,9 @@ class ServedChat(Chat):
         except openai.NotFoundError:
             raise ConfigError(f"{self._place} was not found. Check the model's name and OPENAI_BASE_URL.") from None
         except openai.APIError as error:
+            if defaults and isinstance(error, openai.BadRequestError) and "temperature" in error.message:
+                self._defaults = {}  # reasoning models allow only their own
+                return self._complete(messages)
             raise NoAnswer((error.message.replace(self._key, "***") if self._key else error.message)[:300]) from None
         except (AttributeError, LookupError, TypeError, ValueError):
             raise NoAnswer("the server's reply is not a chat completion") from None
