@@ -1,6 +1,6 @@
 """Time a search of 4 turns and 16 leaves against the same leaves as flat rollouts, and compare their gradients.
 
-python benchmarks/agent_search.py [--model NAME] [--precision fp32] [--repeats 3] [--notes TOKENS]
+python benchmarks/agent_search.py [--model NAME] [--precision fp32] [--repeats 3]
 
 Both sides sample, run their commands in sandboxes, judge and take an optimiser step. So that they have the same leaves,
 each token that the model draws is replaced by the next of a script. The flat side has the same batched engine and
@@ -134,8 +134,6 @@ async def main(arguments, output):
     }
     tree = validate(Config, settings)
     codec, learner = Codec(tree), Learner(tree)
-    if notes := codec.encode((PROJECT.parents[1] / "docs/sandboxes.md").read_text())[: arguments.notes]:
-        tree = with_changes(tree, data={"system_prompt": f"{SYSTEM}\n\n{codec.decode(notes)}"})
     learner.model.network.get_input_embeddings().register_forward_pre_hook(lambda _, given: given[0] % ALIAS)
     times, advantages = defaultdict(list), {}
     await step(tree, codec, learner, advantages, times)  # A process's first step pays for its memory, on either side.
@@ -155,6 +153,5 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--notes", type=int, default=0, help="Tokens of documentation to add to the system prompt.")
     with tempfile.TemporaryDirectory() as folder:
         asyncio.run(main(parser.parse_args(), folder))
