@@ -105,7 +105,7 @@ def activation_bytes(model: LanguageModel) -> int:
 
 
 def _tokens_per_pass(model: LanguageModel, trained_bytes: int) -> int:
-    """The largest power of two that fits, up to the size past which passes get no faster."""
-    # Gradients and Adam's two moments are yet to be allocated, and up to three passes are held at once.
-    fitting = (free_bytes(model.device) - 3 * trained_bytes) // (4 * activation_bytes(model))
-    return min(2 ** (max(fitting, 128).bit_length() - 1), 512 if model.device.type == "cpu" else 16384)
+    """As many as fit, up to the size past which passes get hardly any faster."""
+    # Gradients and Adam's two moments are yet to be allocated, and up to one and a half passes are held.
+    fitting = (free_bytes(model.device) - 3 * trained_bytes) // (3 * activation_bytes(model))
+    return min(2 ** (max(fitting, 128).bit_length() - 1), 768 if model.device.type == "cpu" else 16384)

@@ -46,7 +46,8 @@ class Objective:
         for sample, own in zip(samples, scores):
             if sample not in self._fixed:
                 self._fixed[sample] = self._settle(sample, own.detach())
-        fixed = _Fixed(*(pad_sequence(part, batch_first=True) for part in zip(*map(self._fixed.__getitem__, samples))))
+        columns = zip(*(self._fixed[sample] for sample in samples))
+        fixed = _Fixed(*(pad_sequence(list(column), batch_first=True) for column in columns))
         logprobs, entropies, values = pad_sequence(list(scores), batch_first=True).unbind(-1)
         mask = pad_sequence([torch.ones(len(own), dtype=torch.bool, device=own.device) for own in scores], True)
         replies = Replies(logprobs, fixed.old_logprobs, fixed.reference_logprobs, fixed.advantages, mask, train)

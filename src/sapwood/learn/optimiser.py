@@ -106,5 +106,10 @@ class Optimiser:
 
 def _move_gradient(original: Tensor, parameter: Tensor) -> None:
     assert parameter.grad is not None
-    original.grad = parameter.grad.float() if original.grad is None else original.grad.add_(parameter.grad)
+    if original.grad is None:
+        original.grad = torch.zeros_like(original)
+    # In pieces on a CPU, where adding bf16 to fp32 first makes an fp32 copy.
+    piece = 2**18 if original.is_cpu else original.numel()
+    for total, part in zip(original.grad.view(-1).split(piece), parameter.grad.reshape(-1).split(piece)):
+        total += part
     parameter.grad = None

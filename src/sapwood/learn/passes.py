@@ -37,7 +37,8 @@ def _trunks(
     tops: list[Segment], sizes: dict[Segment, int], budget: int
 ) -> tuple[list[Segment], list[Segment], list[Segment]]:
     """One pass of segments whose subtrees are too large, what hangs below it, and the tops that did not fit."""
-    trunks, below = [], []
+    trunks: list[Segment] = []
+    below: list[Segment] = []
     room = budget
     for index, top in enumerate(tops):
         if len(top.tokens) > room:

@@ -33,7 +33,8 @@ class Sample:
 def samples_of(groups: Sequence[Group], config: Config, skip_idle: bool = True) -> list[Sample]:
     """Also records on each item its advantage, or why it is left out."""
     train, algorithm = config.train, algorithm_of(config.train)
-    sampled, imitated = [], []
+    sampled: list[tuple[Item, Sample]] = []
+    imitated: list[tuple[Item, Sample]] = []
     for group in groups:
         if any(item.uid.env == "demonstration" for item in group.items):
             is_aside = group.id < 0  # From `data.demonstrations`, and not the data of SFT or DPO itself.

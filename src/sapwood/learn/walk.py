@@ -7,6 +7,7 @@ When nothing later needs it, it goes backward once, with all that those leaves h
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -39,7 +40,7 @@ class _Pass:
     outputs: list[Tensor] | None = None
     """The scores, keys and values with their graph, if that was kept."""
 
-    @property
+    @cached_property
     def size(self) -> int:
         return sum(len(segment.tokens) for segment in self.segments)
 
@@ -82,8 +83,9 @@ class TreeWalk:
         held: list[_Pass] = []
         for index, current in enumerate(self._passes):
             # Past this limit a waiting pass keeps only its keys and values, and is run again for its backward.
-            graphs = sum(one.size for one in held if one.outputs) + current.size
-            with torch.set_grad_enabled(training and (current.needed_until == index or graphs <= 2 * self.budget)):
+            awaited = max((one.size for one in self._passes[index + 1 : current.needed_until + 1]), default=0)
+            graphs = sum(one.size for one in held if one.outputs) + current.size + awaited
+            with torch.set_grad_enabled(training and (not awaited or graphs <= 1.5 * self.budget)):
                 self._forward(current, training)
             if self._ready[index]:
                 yield self._ready[index]

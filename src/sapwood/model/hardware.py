@@ -39,6 +39,11 @@ def free_bytes(device: torch.device) -> int:
     return psutil.virtual_memory().available
 
 
+def return_freed_memory() -> None:
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the system, which then faults them in again page by page."""
     if platform.libc_ver()[0] == "glibc":

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sapwood.config.schema import Config
 from sapwood.model.codec import Codec, reading_model
-from sapwood.model.hardware import choose_device, choose_dtype, keep_freed_memory
+from sapwood.model.hardware import choose_device, choose_dtype, keep_freed_memory, return_freed_memory
 from sapwood.model.language_model import LanguageModel
 
 
@@ -50,6 +50,7 @@ def load_trainable_model(config: Config) -> tuple[LanguageModel, dict[str, Tenso
 
 def export_model(config: Config, weights: Mapping[str, Tensor], codec: Codec, folder: Path) -> None:
     """Write the starting model with its trained `weights`. It is saved in fp32, where small updates survive."""
+    return_freed_memory()
     network = load_network(config, torch.float32)
     adapted = add_adapter(network, config) if config.train.lora_rank else None
     for name, parameter in network.named_parameters():

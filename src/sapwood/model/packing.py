@@ -64,7 +64,7 @@ def _fused(query: Tensor, keys: Tensor, values: Tensor, tile: Tile, window: int 
     """One tile on the device's fused kernel, which takes a mask but not grouped heads along with it."""
     queries = query[tile.queries].permute(1, 2, 0, 3)
     keys, values = (part[:, None, tile.keys].expand(-1, queries.shape[1], -1, -1) for part in (keys, values))
-    bias = tile.bias(window, query.dtype)[:, 0]
+    bias = tile.bias(window, query.dtype)[: queries.shape[2], 0]
     bias = pad(bias, (len(tile.keys) - bias.shape[1], 0))
     return scaled_dot_product_attention(queries, keys, values, bias, scale=1.0).permute(2, 0, 1, 3)
 
@@ -122,11 +122,14 @@ class _TiledAttention(torch.autograd.Function):
 
 
 def _by_head(tensor: Tensor, tile: Tile) -> Tensor:
-    return tensor[tile.queries].transpose(0, 1).flatten(1, 2).contiguous()
+    rows = tensor[tile.queries].transpose(0, 1)
+    extra = len(tile.visible) - rows.shape[1]
+    return (pad(rows, (0, 0, 0, 0, 0, extra)) if extra else rows).flatten(1, 2).contiguous()
 
 
 def _put(tensor: Tensor, tile: Tile, by_head: Tensor) -> None:
-    tensor[tile.queries] = by_head.unflatten(1, (-1, tensor.shape[2])).transpose(0, 1)
+    rows = tensor[tile.queries]
+    rows.copy_(by_head.unflatten(1, (-1, tensor.shape[2])).transpose(0, 1)[: len(rows)])
 
 
 def _weights(scores: Tensor, tile: Tile, options: LayerOptions) -> Tensor:

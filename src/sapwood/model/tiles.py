@@ -5,18 +5,20 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sapwood.model.attention import as_bias
 from sapwood.records.prefixes import Segment
 
 # Most queries in a tile, and the wasted query-key pairs that cost as much as one more tile.
 TILE_LIMITS = {"cpu": (128, 8_000), "cuda": (2048, 2_000_000)}
+ROUND_QUERIES, ROUND_KEYS = 16, 32
 
 
 @dataclass
 class Tile:
     queries: slice
-    """Rows of the pass."""
+    """Rows of the pass. The other fields are padded to round sizes, because each new shape needs a new kernel."""
     keys: Tensor
     """Rows of the earlier passes' keys followed by this pass's."""
     visible: Tensor
@@ -30,7 +32,7 @@ class Tile:
         if window not in self._biases:
             visible = self.visible
             if window is not None:
-                visible = torch.nn.functional.pad(visible, (len(self.keys) - visible.shape[1], 0), value=True)
+                visible = pad(visible, (len(self.keys) - visible.shape[1], 0), value=True)
                 visible &= self.query_positions[:, None] - self.key_positions < window
             self._biases[window] = as_bias(visible, dtype)[:, None]
         return self._biases[window]
@@ -81,6 +83,9 @@ def _finish(draft: _Draft, rows: Mapping[Segment, int], first_row: int, device: 
     free = int(seen_by_all.cumprod(0).sum())
     visible = related[:, part_of_key[free:]] & (key_positions[free:] <= query_positions[:, None])
 
+    extra_queries, extra_keys = -draft.queries % ROUND_QUERIES, -draft.keys % ROUND_KEYS
+    visible, query_positions = pad(visible, (0, extra_keys, 0, extra_queries)), pad(query_positions, (0, extra_queries))
+    keys, key_positions = pad(keys, (0, extra_keys)), pad(key_positions, (0, extra_keys))
     segment, start, _ = draft.pieces[0]
     first_query = rows[segment] + start - first_row
     tensors = (tensor.to(device) for tensor in (keys, visible, query_positions, key_positions))
