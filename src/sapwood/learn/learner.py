@@ -108,4 +108,4 @@ def _tokens_per_pass(model: LanguageModel, trained_bytes: int) -> int:
     """As many as fit, up to the size past which passes get hardly any faster."""
     # Gradients and Adam's two moments are yet to be allocated, and up to one and a half passes are held.
     fitting = (free_bytes(model.device) - 3 * trained_bytes) // (3 * activation_bytes(model))
-    return min(2 ** (max(fitting, 128).bit_length() - 1), 768 if model.device.type == "cpu" else 16384)
+    return min(2 ** (max(fitting, 128).bit_length() - 1), 640 if model.device.type == "cpu" else 16384)

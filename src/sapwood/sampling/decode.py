@@ -79,13 +79,12 @@ class DecodeStep:
         own.positions[:count].scatter_(1, places[:, None], positions[:, None])
         own.lengths = [length + 1 for length in own.lengths]
         self._places = places
-        self._slots = torch.arange(count, device=positions.device)
+        self._flat_places: dict[int, Tensor] = {}
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         count, layer = len(query), self._layer
         self._layer += 1
-        keys, values = (part[:count] for part in self.own.layers[layer])
-        keys[self._slots, :, self._places], values[self._slots, :, self._places] = key, value
+        keys, values = (self._append(part[:count], new) for part, new in zip(self.own.layers[layer], (key, value)))
         scores = capped_scores(query.flatten(0, 1).contiguous(), keys.flatten(0, 1), options.softcap)
         scores.view(count, -1, scores.shape[-1]).add_(self._bias(options.window, scores.dtype))
         weights = scores.softmax(-1)
@@ -101,6 +100,14 @@ class DecodeStep:
             mixed[among] = mixed[among].lerp(part.float(), (part_log_total - log_total[among]).sigmoid())
             log_total[among] = torch.logaddexp(log_total[among], part_log_total)
         return mixed.to(output.dtype)
+
+    def _append(self, held: Tensor, new: Tensor) -> Tensor:
+        count, heads, width, size = held.shape
+        if heads not in self._flat_places:
+            starts = torch.arange(count * heads, device=held.device).view(count, heads) * width
+            self._flat_places[heads] = (starts + self._places[:, None]).flatten()
+        held.view(-1, size).index_copy_(0, self._flat_places[heads], new.reshape(-1, size))
+        return held
 
     def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if window not in self._biases:
