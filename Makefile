@@ -8,7 +8,7 @@ quickstart: .venv/.base
 	$(BIN)/sapwood run examples/quickstart.yaml
 
 test: .venv/.dev
-	$(BIN)/pytest $(PYTEST_FLAGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-# Grade-school maths. For a local copy, add: data.train=FOLDER/train.jsonl data.eval=FOLDER/test.jsonl
+# Grade-school maths. For a folder with train.jsonl and test.jsonl, add: data.train=/FOLDER data.eval=/FOLDER
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 output: ../runs/gsm8k
 data:
