@@ -18,7 +18,7 @@ def replacing(target: Path, failures: tuple[type[Exception], ...] = ()) -> Itera
     draft = target.with_name(f".{target.name}.draft")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        _delete(draft)
+        delete(draft)
         try:
             yield draft
             for path in (*draft.rglob("*"), draft):
@@ -27,9 +27,12 @@ def replacing(target: Path, failures: tuple[type[Exception], ...] = ()) -> Itera
                 discard(target)
             draft.replace(target)
         finally:
-            _delete(draft)
+            delete(draft)
         _flush(target.parent)
-    except (OSError, *failures) as error:
+    except Exception as error:
+        # The tokenizers library raises a bare Exception with Rust's words.
+        if not (isinstance(error, (OSError, *failures)) or "(os error " in str(error)):
+            raise
         raise RunError(
             f"Cannot write {target}: {error}. If the disk is full, free some space and try again."
         ) from error
@@ -37,11 +40,11 @@ def replacing(target: Path, failures: tuple[type[Exception], ...] = ()) -> Itera
 
 def discard(folder: Path) -> None:
     """It is renamed first, so that a half-deleted folder is never taken for a whole one."""
-    _delete(trash := folder.with_name(".trash"))
-    _delete(folder.rename(trash))
+    delete(trash := folder.with_name(".trash"))
+    delete(folder.rename(trash))
 
 
-def _delete(path: Path) -> None:
+def delete(path: Path) -> None:
     shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
 

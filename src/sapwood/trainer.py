@@ -14,8 +14,9 @@ from sapwood.curate import CurationReport, curate, curated_source
 from sapwood.data import Split
 from sapwood.errors import ConfigError
 from sapwood.loop.preflight import Checked, check, needs_of
+from sapwood.loop.standing import keeps_curated_tasks, starts_afresh
 from sapwood.records import Item, Task
-from sapwood.store.lock import claim
+from sapwood.store.lock import check_writable, claim
 
 if TYPE_CHECKING:
     from sapwood.loop.measuring import PassRates
@@ -53,7 +54,7 @@ class Trainer:
             self.evaluate(eval_rows)
             return None
         with claim(config.output, ("explore", "train") if config.mode == "both" else (config.mode,)):
-            curated = self.curate(reuse=(config.output / "run.db").exists())
+            curated = self.curate(reuse=keeps_curated_tasks(config))
             checked = self._check(train_rows, eval_rows, curated)
             if config.cluster:
                 from sapwood.cluster.run import run_on_cluster
@@ -66,6 +67,10 @@ class Trainer:
     @in_own_keys
     def dev(self, train_rows: Any = None, eval_rows: Any = None) -> None:
         """Check all that `fit` would use and take one small step, on this thread. Nothing is written to `output`."""
+        if self.config.mode == "bench" and not self.config.control:
+            Trainer(with_changes(self.config, eval={"rows": DEV_ROWS}))._measure(eval_rows, True, inline=True)
+            return print("All checks passed.")
+        check_writable(self.config.output)
         if self.config.cluster:
             from sapwood.cluster.parcel import check_sendable
 
@@ -74,11 +79,14 @@ class Trainer:
             from sapwood import control
 
             return control.dev(self.config)
-        checked = self._check(train_rows, eval_rows, self.curate(limit=DEV_ROWS), inline=True)
-        from sapwood.config.resume import check_resume
+        trial = self.curate(limit=DEV_ROWS)
+        checked = self._check(train_rows, eval_rows, trial, inline=True)
+        rows = checked.fingerprints
+        if trial and train_rows is None:
+            del rows["train"]  # The run has all of the pipeline's rows, and a trial only the first.
+        starts_afresh(checked.config, rows)
         from sapwood.loop.dry_run import dry_run
 
-        check_resume(self.config, checked.fingerprints)
         if self.config.sampler:
             from sapwood.sampling.remote import check_server
 
@@ -121,13 +129,15 @@ class Trainer:
             report.print()
         return report
 
-    def _measure(self, rows: Any, trained: bool) -> tuple[str | None, Mapping[str, Any], list[Item | None]]:
+    def _measure(
+        self, rows: Any, trained: bool, inline: bool = False
+    ) -> tuple[str | None, Mapping[str, Any], list[Item | None]]:
         config, local = self.config, self.config.eval.base_url is None
         if needs_of(config, "eval") != "prompt":
             raise ConfigError("judges: missing. An evaluation scores sampled replies with them.")
         if local and trained and (config.output / "model").exists():
             config = with_changes(config, model=str(config.output / "model"))
-        checked = check(config, {"eval": config.data.eval if rows is None else rows}, local=local)
+        checked = check(config, {"eval": config.data.eval if rows is None else rows}, inline, local)
         from sapwood.loop.measuring import evaluate_model
 
         return config.model, *run_to_end(evaluate_model(checked))

@@ -3,14 +3,18 @@
 import asyncio
 import itertools
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 import runs
 import tiny
 from runs import ROWS, column, history
-from sapwood.errors import RunError
+from sapwood.errors import RunError, SapwoodError
+from sapwood.records import Node
+from sapwood.rollout.stage import Stage
 from sapwood.rollout.workflow import Workflow
+from sapwood.sampling.request import Generation, Sampling
 
 
 def versions_by_step(output):
@@ -91,7 +95,11 @@ def test_groups_are_reused_up_to_the_limit(tiny_model, tmp_path):
 
 
 def test_by_priority_fresh_groups_go_before_used_ones(tiny_model, tmp_path):
-    runs.trainer(tiny_model, tmp_path, buffer={"max_reuse": 3, "order": "priority"}, train={"steps": 6}).fit(ROWS)
+    async def at_once(completion):  # On a busy machine, a judge on a thread may not answer within a step.
+        return len(completion)
+
+    buffer = {"max_reuse": 3, "order": "priority"}
+    runs.trainer(tiny_model, tmp_path, judges=[at_once], buffer=buffer, train={"steps": 6}).fit(ROWS)
     used = [(group, steps) for group, steps in history(tmp_path) if steps]
     assert len(used) > 4
     assert max(len(steps) for _, steps in used) <= 3
@@ -187,3 +195,27 @@ def test_the_choices_for_a_rollout_with_no_retries_left(spoil, tiny_model, tmp_p
     for choice, message in (("drop_group", "groups in a row failed"), ("stop", r"row \d+: the rollout failed")):
         with pytest.raises(RunError, match=message):
             runs.trainer(tiny_model, tmp_path / choice, rollout={"on_failure": choice}).fit(ROWS)
+
+
+@pytest.mark.parametrize(("filter", "message"), [(lambda items: 1 / 0, r"row \d+.*ZeroDivision"), (crash, "plain")])
+@pytest.mark.parametrize("command", ["fit", "dev"])
+def test_a_broken_filter_is_named(command, filter, message, tiny_model, tmp_path):
+    with pytest.raises(SapwoodError, match=f"buffer.filter: .*{message}"):
+        getattr(runs.trainer(tiny_model, tmp_path, buffer={"filter": filter}), command)(ROWS)
+
+
+def test_an_epoch_with_reuse_still_draws_every_row(tiny_model, tmp_path):
+    runs.trainer(tiny_model, tmp_path, buffer={"max_reuse": 2}, train={"steps": None}).fit(ROWS[:4])
+    assert sorted((group.task.answer, len(steps)) for group, steps in history(tmp_path)) == [(n, 2) for n in "0123"]
+
+
+@pytest.mark.parametrize("finish_reasons", [["stop"], ["paused", "stop"]])
+def test_a_late_reply_does_not_reopen_a_dropped_group(finish_reasons):
+    group, reasons = SimpleNamespace(state="dropped"), iter(finish_reasons)
+
+    async def generate(request):
+        return Generation([7], [-1.0], next(reasons))
+
+    stage = Stage(None, None, SimpleNamespace(generate=generate), None, group, 1, Sampling(8), lambda: None)
+    asyncio.run(stage.reply(Node(None, (1,), "prompt"), seed=0))
+    assert group.state == "dropped"

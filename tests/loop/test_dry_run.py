@@ -1,4 +1,5 @@
 import itertools
+import json
 import os
 import threading
 
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 
 import runs
 from runs import ROWS
-from sapwood.errors import DataError, InputError
+from sapwood.errors import DataError, InputError, RunError
 
 folders = itertools.count()
 
@@ -96,3 +97,40 @@ def test_dev_and_fit_give_one_verdict(train, held_out, tiny_model, tmp_path):
             return str(error)
 
     assert verdict("dev") == verdict("fit")
+
+
+def test_a_filter_that_refuses_the_small_trial_is_only_a_warning(tiny_model, tmp_path, capsys):
+    settings = {"rollout": {"group_size": 10}, "buffer": {"filter": lambda items: len(items) > 8}}
+    runs.trainer(tiny_model, tmp_path, **settings).dev(ROWS)
+    assert "buffer.filter refused every group" in printed(capsys)
+
+
+@pytest.mark.parametrize("command", ["dev", "fit"])
+def test_an_output_that_cannot_be_made_is_refused(command, tiny_model, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(InputError, match="output: cannot write"):
+        getattr(runs.trainer(tiny_model, tmp_path / "file" / "run"), command)(ROWS)
+
+
+def test_a_bench_config_needs_no_training_rows(tiny_model, tmp_path, capsys):
+    runs.trainer(tiny_model, tmp_path / "run", mode="bench").dev(None, ROWS)
+    assert "All checks passed" in printed(capsys)
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_run_with_a_task_pipeline_can_be_mended_and_checked_again(tiny_model, tmp_path, capsys):
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    (tmp_path / "operators.py").write_text("def long(row, least=0): return len(row['prompt']) >= least")
+
+    def trainer(shortest, **changes):
+        recipe = tmp_path / f"{shortest}.yaml"
+        recipe.write_text(f"process: ['operators.py:long': {{least: {shortest}}}]")
+        pipeline = {"input_buffers": [{"path": str(tmp_path / "rows.jsonl")}], "dj_config_path": recipe}
+        return runs.trainer(tiny_model, tmp_path / "run", data_processor={"task_pipeline": pipeline}, **changes)
+
+    with pytest.raises(RunError, match="groups in a row"):
+        trainer(1, judges=[lambda completion: 1 / 0]).fit()
+    trainer(7).fit()
+    assert all(int(group.task.answer) >= 10 for group, _ in runs.history(tmp_path / "run"))
+    trainer(7).dev()
+    assert "All checks passed" in printed(capsys)

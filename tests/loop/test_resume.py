@@ -1,13 +1,16 @@
 import errno
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 import runs
 from runs import ROWS, column, history
+from sapwood.atomic import replacing
 from sapwood.errors import ConfigError, RunError
 from sapwood.learn import optimiser
 from sapwood.learn.checkpoints import Checkpoints
@@ -160,3 +163,102 @@ def test_a_second_run_on_the_folder_is_refused(tiny_model, tmp_path):
 def test_retention_keeps_the_latest_steps(tiny_model, tmp_path):
     runs.trainer(tiny_model, tmp_path, buffer={"keep_steps": 2}, train={"steps": 6}).fit(ROWS)
     assert [steps for _, steps in history(tmp_path)] == [[5], [5], [6], [6]]
+
+
+@pytest.mark.parametrize("good_calls", [0, 16])
+@pytest.mark.parametrize("max_refills", [0, 8])
+def test_replies_outlive_an_outage_of_their_judge(good_calls, max_refills, tiny_model, tmp_path, monkeypatch):
+    service = {"calls left": 999}
+
+    async def judge(completion):
+        service["calls left"] -= 1
+        if service["calls left"] < 0:
+            raise ConnectionError("the service is away")
+        return sum(completion.encode()) % 7
+
+    def fit(name):
+        settings = {"train": {"steps": 2, "prompts_per_step": 4}, "buffer": {"max_refills": max_refills}}
+        runs.trainer(tiny_model, tmp_path / name, judges=[judge], **settings).fit(ROWS)
+
+    fit("unbroken")
+    service["calls left"] = good_calls
+    with pytest.raises(RunError, match="the service is away"):
+        fit("broken")
+    service["calls left"] = 999
+    if good_calls:
+        monkeypatch.delattr(Engine, "step")
+    fit("broken")
+    assert replies(tmp_path / "broken") == replies(tmp_path / "unbroken")
+    assert runs.same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_rows_that_can_never_be_scored_stop_a_run_only_once(tiny_model, tmp_path):
+    async def judge(completion, answer):
+        return len(completion) / (int(answer) >= 4)
+
+    trainer = runs.trainer(tiny_model, tmp_path, judges=[judge], data={"shuffle": False})
+    with pytest.raises(RunError, match="4 groups in a row"):
+        trainer.fit(ROWS)
+    trainer.fit(ROWS)
+    assert [group.state for group, _ in history(tmp_path)] == ["failed"] * 4 + ["consumed"] * 6
+
+
+def test_a_false_start_leaves_no_trace_in_the_mended_run(finished, tiny_model, tmp_path):
+    settings = {"judges": [lambda completion: 9], "buffer": {"filter": "varied"}}
+    with pytest.raises(RunError, match="too easy"):
+        runs.trainer(tiny_model, tmp_path, eval={"every": 1, "keep_best": True}, **settings).fit(ROWS, ROWS[:1])
+    runs.trainer(tiny_model, tmp_path).dev(ROWS)
+    runs.trainer(tiny_model, tmp_path, eval={"every": 1, "keep_best": True}).fit(ROWS, ROWS[:1])
+    assert replies(tmp_path) == replies(finished)
+    assert Checkpoints(tmp_path / "checkpoints" / "best").latest().state["merit"] <= 1
+
+
+@pytest.mark.parametrize("deleted", ["checkpoints", "run.db*", "[cr][hu]*"])
+@pytest.mark.parametrize("command", ["fit", "dev"])
+def test_a_finished_run_that_was_tidied_up_is_not_trained_again(command, deleted, finished, tiny_model, tmp_path):
+    shutil.copytree(finished, tmp_path / "run", ignore=shutil.ignore_patterns(deleted))
+    with pytest.raises(ConfigError, match=r"no checkpoint|no run\.db"):
+        getattr(runs.trainer(tiny_model, tmp_path / "run", train={"steps": 4}), command)(ROWS)
+
+
+def test_the_checkpoint_of_a_redone_step_replaces_a_later_one(tmp_path):
+    for step in (6, 2):
+        with Checkpoints(tmp_path).saving(step, {}):
+            pass
+    assert Checkpoints(tmp_path).latest().step == 2
+
+
+@pytest.mark.parametrize(("patience", "groups"), [(1, 2), (5, 4)])
+def test_exploring_goes_on_after_an_early_stop_if_patience_is_raised(patience, groups, tiny_model, tmp_path):
+    for mode, tries in (("both", 1), ("explore", patience)):
+        settings = {"train": {"steps": 2, "learning_rate": 0}, "eval": {"every": 1, "patience": tries}}
+        runs.trainer(tiny_model, tmp_path, mode=mode, **settings).fit(ROWS, ROWS[:1])
+    assert len(history(tmp_path)) == groups
+
+
+def test_the_first_evaluation_is_redone_when_the_judge_was_mended(tiny_model, tmp_path):
+    async def judge(completion):
+        return runs.digits(completion) + 1 if mended else 0
+
+    trainer = runs.trainer(tiny_model, tmp_path, judges=[judge], buffer={"filter": "varied"})
+    mended = False
+    with pytest.raises(RunError, match="too hard"):
+        trainer.fit(ROWS, ROWS[:1])
+    mended = True
+    trainer.fit(ROWS, ROWS[:1])
+    assert column(tmp_path, "reward", "evals")[0] >= 1
+
+
+def test_a_run_that_stopped_early_is_not_overwritten(tiny_model, tmp_path):
+    trainer = runs.trainer(tiny_model, tmp_path, train={"learning_rate": 0}, eval={"every": 1, "patience": 1})
+    trainer.fit(ROWS, ROWS[:1])
+    (tmp_path / "model" / "notes.txt").touch()
+    trainer.fit(ROWS, ROWS[:1])
+    assert (tmp_path / "model" / "notes.txt").exists()
+    assert column(tmp_path, "step") == [1]
+
+
+def test_a_tokenizer_that_cannot_be_written_gives_no_traceback(tiny_model, tmp_path):
+    tokenizer = Tokenizer.from_file(f"{tiny_model}/tokenizer.json")
+    with pytest.raises(RunError, match="Cannot write"), replacing(tmp_path / "tokenizer") as draft:
+        tokenizer.save(str(draft / "absent" / "tokenizer.json"))

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from filelock import FileLock
@@ -33,14 +34,14 @@ def check_resume(config: Config, rows: Mapping[str, str] | None = None) -> None:
         if (output / "model").exists():
             raise ConfigError(f"output: {output} holds a model that this run did not make. Choose another.")
         return
-    if not any((output / name).exists() for name in ("run.db", "checkpoints", "model")):
-        return
-    before, now = dict(_flatten(YAML(typ="safe").load(output / SETTINGS))), dict(_flatten(resolved(config)))
+    if not has_checkpoint(output):
+        if (output / "model").exists():
+            raise ConfigError(f"output: {output} holds a finished model, but no checkpoint. Restore one {OR_AFRESH}")
+        if not (output / "run.db").exists():
+            return
     problems = [
-        f"{key}: the run in {output} was started with {before[key]!r}, not {now[key]!r}. Change it back {OR_AFRESH}"
-        for key in before
-        # A key that only one side has is new to this version, or lies under a section that is reported itself.
-        if key in now and before[key] != now[key] and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
+        f"{key}: the run in {output} was started with {before!r}, not {now!r}. Change it back {OR_AFRESH}"
+        for key, (before, now) in changes(config).items()
     ]
     if rows and (output / FINGERPRINTS).exists():
         earlier = json.loads((output / FINGERPRINTS).read_text())["rows"]
@@ -51,6 +52,23 @@ def check_resume(config: Config, rows: Mapping[str, str] | None = None) -> None:
         ]
     if problems:
         raise ConfigError(*problems)
+
+
+def changes(config: Config) -> dict[str, tuple[Any, Any]]:
+    """The saved and the present value of each key that has changed and may not."""
+    if not (saved := config.output / SETTINGS).exists():
+        return {}
+    before, now = dict(_flatten(YAML(typ="safe").load(saved))), dict(_flatten(resolved(config)))
+    return {
+        key: (before[key], now[key])
+        for key in before
+        # A key that only one side has is new to this version, or lies under a section that is reported itself.
+        if key in now and before[key] != now[key] and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
+    }
+
+
+def has_checkpoint(output: Path) -> bool:
+    return any(output.glob("checkpoints/step-*"))
 
 
 def save_config(config: Config, rows: Mapping[str, str] | None = None) -> None:

@@ -74,7 +74,8 @@ def evaluate(config: Config, video: Path | None = None) -> dict[str, float]:
 def _check(config: Config) -> ControlConfig:
     control = checked(config)
     check(config)
-    check_resume(config)
+    if config.mode != "bench":
+        check_resume(config)
     if control.workers:
         try:
             cloudpickle.dumps(control)

@@ -127,6 +127,12 @@ class Panel:
         for item in items:
             self._weigh(item)
 
+    def forget_failures(self, items: Iterable[Item]) -> None:
+        """So that the judges that failed on these items are asked again."""
+        for judger in (item.judger for item in items):
+            for name in judger.errors.keys() & self._runners.keys():
+                del judger.errors[name], judger.reward[name]
+
     def _chosen(self, task: Task) -> Weights:
         try:
             return self._router.weights(task.data_source)

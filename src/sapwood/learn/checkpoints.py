@@ -38,12 +38,14 @@ class Checkpoints:
     @contextmanager
     def saving(self, step: int, state: dict[str, Any]) -> Iterator[Path]:
         """A folder to write tensors to. It becomes the checkpoint, with `state` as JSON, when the block ends."""
+        target = self.folder / f"step-{step:08d}"
         for abandoned in list(self.folder.glob(".step-*")):
             discard(abandoned)
-        with weights_folder(self.folder / f"step-{step:08d}") as folder:
+        with weights_folder(target) as folder:
             yield folder
             (folder / "state.json").write_text(json.dumps({"format": FORMAT, "step": step, "state": state}))
-        for old in self._paths()[: -self.keep]:
+        kept = [path for path in self._paths() if path <= target][-self.keep :]  # A later one is from before a resume.
+        for old in sorted({*self._paths()} - {*kept}):
             discard(old)
 
     def _paths(self) -> list[Path]:

@@ -14,6 +14,7 @@ from sapwood.config.load import with_changes
 from sapwood.config.schema import Config
 from sapwood.errors import DataError, RunError
 from sapwood.loop.evaluation import sample_tasks
+from sapwood.loop.filters import group_filter
 from sapwood.loop.placement import place_locally
 from sapwood.loop.preflight import Checked, needs_of
 from sapwood.loop.training import open_loop
@@ -29,7 +30,14 @@ FREE_ROWS = 32
 
 
 async def dry_run(checked: Checked, scratch: Path) -> None:
-    config, small = checked.config, _shrunk(checked.config, scratch)
+    config, keeps, kept = checked.config, group_filter(checked.config.buffer.filter), []
+
+    def try_filter(items: Sequence[Item]) -> bool:
+        """A full step has more and larger groups to choose from, so a refusal here proves nothing."""
+        kept.append(bool(keeps(items)))
+        return True
+
+    small = with_changes(_shrunk(config, scratch), buffer={"filter": try_filter})
     with RunStore(":memory:") as store, Monitor(small, small.train.steps or 1, dry=True) as monitor:
         for warning in checked.warnings:
             monitor.warn(warning)
@@ -48,7 +56,8 @@ async def dry_run(checked: Checked, scratch: Path) -> None:
         if failures := _failures([*(group for group, _ in store.history()), *others]):
             raise DataError(*failures)
     _report(checked, small, row, groups)
-    for warning in advice([row], groups, config, patience=1):
+    refused = ["buffer.filter refused every group that was tried."] if kept and not any(kept) else []
+    for warning in advice([row], groups, config, patience=1) + refused:
         Console().print(Text(f"Warning: {printable(warning)}", "yellow"))
 
 

@@ -5,9 +5,11 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import NoReturn
 
 from sapwood.data import TaskSet
 from sapwood.errors import RunError
+from sapwood.judges.scores import describe
 from sapwood.loop.filters import group_filter, why_nothing_is_left
 from sapwood.monitor import Monitor
 from sapwood.records import Group, GroupState
@@ -37,7 +39,11 @@ class Explorer:
         self._running: dict[int, asyncio.Task[None]] = {}
         self._sampling: set[int] = set()
         self._lost: list[Group] = []
-        self._failures_in_a_row = 0
+        self._failed_in_a_row: list[Group] = []
+        self._first_draw = buffer.next_draw
+        for group in buffer.groups.values():
+            if group.state != "returned":
+                runner.panel.forget_failures(group.items)
         self._settled, self._unsaved, self._all_sampled = asyncio.Event(), asyncio.Event(), asyncio.Event()
         self._all_sampled.set()
         self._lock_step = not (config.synchronizer.lag or config.rollout.partial or config.buffer.order == "priority")
@@ -53,14 +59,15 @@ class Explorer:
                 if running := self._running.pop(group.id, None):
                     running.cancel()
             # In lock-step, refills start together, so that what is sampled does not depend on the judges' timing.
-            if not (self._lock_step and self._running):
+            if not (self._lock_step and self.buffer.unfinished()):
                 overdrawn = max(0, len(self._lost) - refills * size)
-                self._start(self.buffer.room(wanted - overdrawn), step)
+                self._draw(self.buffer.room(wanted - overdrawn), step)
+            self._start()
             batch = self.buffer.batch()
             if batch is None and not self._running:
                 batch = self.buffer.returned()
                 if not batch:
-                    raise RunError(why_nothing_is_left(self._lost, self.config))
+                    self._give_up(why_nothing_is_left(self._lost, self.config))
             if batch is not None:
                 with self.runner.timer("store"):
                     self.buffer.consume(step, batch)
@@ -78,11 +85,13 @@ class Explorer:
         for task in (self._saver, *self._running.values()):
             task.cancel()
 
-    def _start(self, count: int, step: int) -> None:
+    def _draw(self, count: int, step: int) -> None:
         draws = range(self.buffer.next_draw, self.buffer.next_draw + count)
         self.buffer.add(self.runner.new_groups([self.tasks.draw(n, self.config.seed) for n in draws], draws, step))
-        for group in self.buffer.groups.values():
-            if group.state != "returned" and group.id not in self._running:
+
+    def _start(self) -> None:
+        for group in self.buffer.unfinished():
+            if group.id not in self._running:
                 self._sampling.add(group.id)
                 self._all_sampled.clear()
                 self._running[group.id] = task = self._background.create_task(self._make(group))
@@ -92,25 +101,35 @@ class Explorer:
         settings = self.config.rollout
         changed, sampled = partial(self._changed, group), partial(self._end_sampling, group)
         await self.runner.complete(group, settings.group_size, settings.temperature, changed, sampled)
-        if self.shape and any(item.reward is not None for item in group.items):
-            with self.runner.timer("judge"):
-                await self.shape(group)
-        self.runner.workflow.credit(group)
+        if any(item.reward is not None for item in group.items):
+            if self.shape:
+                with self.runner.timer("judge"):
+                    await self.shape(group)
+            self.runner.workflow.credit(group)
         state, reason = self._verdict(group)
         self.buffer.settle(group, state, reason)
         del self._running[group.id]
         self._changed(group)
         self._settled.set()
-        self._failures_in_a_row = self._failures_in_a_row + 1 if state == "failed" else 0
         if state != "returned":
             self._lost.append(group)
-        if state == "failed":
-            self.monitor.warn(f"{group.task.origin} is left out: {reason}", about="failed group")
-        if self._failures_in_a_row >= max(FAILURES_IN_A_ROW, self.config.train.prompts_per_step):
-            self.buffer.save()
-            raise RunError(
-                f"{self._failures_in_a_row} groups in a row failed. The last was {group.task.origin}: {reason}"
-            )
+        if state != "failed":
+            self._failed_in_a_row.clear()
+            return
+        self.monitor.warn(f"{group.task.origin} is left out: {reason}", about="failed group")
+        self._failed_in_a_row.append(group)
+        # Resumed groups do not count, or a few rows that can never be scored would stop every resume.
+        count = sum(failed.id >= self._first_draw for failed in self._failed_in_a_row)
+        if count >= max(FAILURES_IN_A_ROW, self.config.train.prompts_per_step):
+            self._give_up(f"{count} groups in a row failed. The last was {group.task.origin}: {reason}")
+
+    def _give_up(self, message: str) -> NoReturn:
+        """A judge may only be away for now, so what it has just failed on waits for the resume."""
+        for group in self._failed_in_a_row:
+            if any(item.judger.errors for item in group.items):
+                self.buffer.reopen(group)
+        self.buffer.save()
+        raise RunError(message)
 
     def _verdict(self, group: Group) -> tuple[GroupState, str | None]:
         failed = [item for item in group.items if item.rollout.finish_reason == "failed"]
@@ -127,7 +146,10 @@ class Explorer:
                 "dropped",
                 f"every reply was left out: {next(item.left_out for item in group.items if item.left_out)}",
             )
-        return ("returned", None) if self._keeps(usable) else ("dropped", "buffer.filter refused it")
+        try:
+            return ("returned", None) if self._keeps(usable) else ("dropped", "buffer.filter refused it")
+        except Exception as error:
+            raise RunError(f"buffer.filter: on {group.task.origin}, it failed with {describe(error)}") from error
 
     def _changed(self, group: Group) -> None:
         self.buffer.touch(group)

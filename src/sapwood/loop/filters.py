@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from inspect import iscoroutinefunction
 from statistics import fmean
 
 from sapwood.config.code import load_code
 from sapwood.config.schema import Config
+from sapwood.errors import ConfigError
 from sapwood.records import Group, Item
 
 GroupFilter = Callable[[Sequence[Item]], bool]
@@ -16,7 +18,10 @@ def varied(items: Sequence[Item]) -> bool:
 
 
 def group_filter(setting: str | GroupFilter | None) -> GroupFilter:
-    return load_code(setting, "buffer.filter", {"varied": varied}) if setting else lambda items: True
+    keeps = load_code(setting, "buffer.filter", {"varied": varied}) if setting else lambda items: True
+    if iscoroutinefunction(keeps):
+        raise ConfigError("buffer.filter: it is not awaited, so make it a plain function. Slow work suits a judge.")
+    return keeps
 
 
 def why_nothing_is_left(lost: Sequence[Group], config: Config) -> str:

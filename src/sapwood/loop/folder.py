@@ -2,42 +2,40 @@
 
 from sapwood.atomic import replacing
 from sapwood.concurrency import run_to_end
-from sapwood.config.resume import SETTINGS, check_resume, save_config
+from sapwood.config.resume import save_config
 from sapwood.learn.checkpoints import Checkpoints
+from sapwood.loop.keeper import out_of_patience
 from sapwood.loop.placement import Place
 from sapwood.loop.preflight import Checked
 from sapwood.loop.schedule import Schedule
+from sapwood.loop.standing import clear_false_start
 from sapwood.loop.training import open_loop
 from sapwood.monitor import Monitor
-from sapwood.monitor.history import EVALS
+from sapwood.monitor.history import EVALS, read_history
 from sapwood.store import RunStore
 
 
 def run_in_folder(checked: Checked, place: Place) -> None:
     """The caller holds the folder's lock."""
     config, output = checked.config, checked.config.output
-    check_resume(config, checked.fingerprints)
+    clear_false_start(config, checked.fingerprints)
     steps = Schedule.of(config, len(checked.tasks["train"])).steps
     checkpoint = Checkpoints(output / "checkpoints").latest()
     done = checkpoint.step if checkpoint else 0
+    stopped = out_of_patience((r for r, _ in read_history(output / EVALS) if r["step"] <= done), config.eval.patience)
     with RunStore(output / "run.db") as store:
-        if store.get("exported") == done >= steps and (output / "model").exists():
-            print(f"The run in {output} ended at step {done}. Raise train.steps to extend it, or set another output.")
+        if store.get("exported") == done and (done >= steps or stopped) and (output / "model").exists():
+            limit = "eval.patience" if stopped else "train.steps"
+            print(f"The run in {output} ended at step {done}. Raise {limit} to extend it, or set another output.")
             return
         save_config(config, checked.fingerprints)
-        try:
-            if config.mode != "explore" and not done:
-                with replacing(output / "tokenizer") as folder:
-                    checked.codec.tokenizer.save_pretrained(folder)
-            with Monitor(config, steps, done + 1) as monitor:
-                for warning in checked.warnings:
-                    monitor.warn(warning)
-                run_to_end(_run(checked, store, monitor, place))
-        finally:
-            # A run that ended before it made anything is no reason to refuse the settings that mend it.
-            if config.mode == "both" and not (done or store.last_batch() or store.open_groups()):
-                (output / SETTINGS).unlink()
-                (output / EVALS).unlink(missing_ok=True)
+        if config.mode != "explore" and not done:
+            with replacing(output / "tokenizer") as folder:
+                checked.codec.tokenizer.save_pretrained(folder)
+        with Monitor(config, steps, done + 1) as monitor:
+            for warning in checked.warnings:
+                monitor.warn(warning)
+            run_to_end(_run(checked, store, monitor, place))
 
 
 async def _run(checked: Checked, store: RunStore, monitor: Monitor, place: Place) -> None:

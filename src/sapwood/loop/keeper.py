@@ -1,7 +1,7 @@
 """What happens between steps: evaluation, checkpoints, keeping the best, stopping early, and the export."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
 from safetensors import SafetensorError
@@ -86,7 +86,10 @@ class Keeper:
             if (checkpoint := self.checkpoints.latest()) and checkpoint.step > self._followed:
                 await self.placement.load(checkpoint.path, checkpoint.step, weights_only=True)
                 await self.placement.publish(checkpoint.step)
-                self._followed, self.stopped = checkpoint.step, checkpoint.state["stopped"]
+                # Since a checkpoint from before this process started, eval.patience may have been raised.
+                earlier = any(row["step"] == checkpoint.step for row in self.monitor.evaluations)
+                self.stopped = self._out_of_patience() if earlier else checkpoint.state["stopped"]
+                self._followed = checkpoint.step
         return self._followed
 
     async def measure(self, tasks: list[Task], step: int) -> tuple[Mapping[str, float | None], list[Group]]:
@@ -113,8 +116,12 @@ class Keeper:
         self.monitor.evaluation(step, results)
 
     def _out_of_patience(self) -> bool:
-        merits, patience = [_merit(row) for row in self.monitor.evaluations], self.config.eval.patience
-        return bool(patience and merits and len(merits) - 1 - merits.index(max(merits)) >= patience)
+        return out_of_patience(self.monitor.evaluations, self.config.eval.patience)
+
+
+def out_of_patience(evaluations: Iterable[Mapping[str, float | None]], patience: int | None) -> bool:
+    merits = [_merit(row) for row in evaluations]
+    return bool(patience and merits and len(merits) - 1 - merits.index(max(merits)) >= patience)
 
 
 def _merit(results: Mapping[str, float | None]) -> float:

@@ -17,7 +17,9 @@ class Schedule:
     @classmethod
     def of(cls, config: Config, rows: int) -> "Schedule":
         train, synchronizer = config.train, config.synchronizer
-        steps = train.steps or train.sft_warmup_steps + math.ceil(train.epochs * rows / train.prompts_per_step)
+        # By priority, used groups only fill in for fresh ones.
+        uses = config.buffer.max_reuse if config.buffer.order == "oldest" and not train.offline else 1
+        steps = train.steps or train.sft_warmup_steps + uses * math.ceil(train.epochs * rows / train.prompts_per_step)
         steps = min(steps, train.max_steps or steps)
         return cls(
             steps,

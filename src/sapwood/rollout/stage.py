@@ -66,11 +66,11 @@ class Stage:
             generation = await self.sampler.generate(Request(context, remaining, seed, written, will_continue))
             if generation.tokens:
                 node = Node(node, tuple(generation.tokens), "policy", tuple(generation.logprobs), generation.version)
+            if self.group.state in ("running", "paused"):  # It may just have been dropped.
+                self.group.state = "paused" if generation.finish_reason == "paused" else "running"
             if generation.finish_reason != "paused":
-                self.group.state = "running"
                 return Reply(node, (*context[len(context) - written :], *generation.tokens), generation.finish_reason)
             written += len(generation.tokens)
-            self.group.state = "paused"
             if on_pause and generation.tokens:
                 on_pause(node)
             self.changed()

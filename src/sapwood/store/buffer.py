@@ -48,6 +48,13 @@ class ReplayBuffer:
             del self.groups[group.id]
         self.touch(group)
 
+    def reopen(self, group: Group) -> None:
+        """Leave a failed group in the store as unfinished, for the next process."""
+        self.touch(group.model_copy(update={"state": "running", "reason": None}))
+
+    def unfinished(self) -> list[Group]:
+        return [group for group in self.groups.values() if group.state != "returned"]
+
     def stale(self, version: int) -> list[Group]:
         """Drop and return the groups that are too old to train the weights of `version`."""
         expired = [group for group in self.groups.values() if self._rules.stale(group.version, version)]

@@ -1,5 +1,6 @@
 """One run to a folder."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -24,3 +25,10 @@ def claim(output: str | Path, roles: Sequence[str] = ("explore", "train")) -> It
         except OSError as error:
             raise ConfigError(f"output: cannot write to {output} ({error.strerror}). Choose another output.") from error
         yield
+
+
+def check_writable(output: Path) -> None:
+    """Refuse what `claim` would, without making anything."""
+    nearest = next(path for path in (output, *output.parents) if os.path.lexists(path))
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise ConfigError(f"output: cannot write to {output} ({nearest} is no writable folder). Choose another output.")
