@@ -1,4 +1,5 @@
 import asyncio
+import json
 import threading
 
 import pytest
@@ -8,7 +9,10 @@ from sapwood.config.curate import ShapingRule
 from sapwood.config.schema import Config
 from sapwood.curate import ExperiencePipeline, experience_pipeline
 from sapwood.curate.shaping import shape
-from sapwood.errors import ConfigError, RunError
+from sapwood.errors import ConfigError, DataError, RunError
+from sapwood.loop.figures import batch_figures
+from sapwood.store import RunStore
+from sapwood.store.export import export
 
 QUALITY = "llm_quality_score_filter"
 OPERATORS = """
@@ -143,3 +147,17 @@ def test_mistakes_are_refused_before_the_run(project, steps, rule, settings, mes
 
 def test_without_a_recipe_there_is_no_pipeline(project):
     assert experience_pipeline(Config()) is experience_pipeline(project.experiences(None)) is None
+
+
+def test_a_filtered_reply_is_in_neither_the_steps_reward_nor_an_export_for_training(project):
+    config = project.experiences(["ops.py:polite", "ops.py:length"], ("length", "SUB", 0.25))
+    group = stored.group(0, [("idiot", 1.0), ("ok", 1.0), ("no", 1.0)])
+    process(config, group)
+    figures = batch_figures([group], 1)
+    assert (figures["reward"], figures["no_signal"], figures["left_out"]) == (0.5, 1, 1)
+    with RunStore(config.output / "run.db") as store:
+        store.save([group])
+    export(config.output, best := project.folder / "best.jsonl", "sft")
+    assert json.loads(best.read_text())["completion"][0]["content"] == "ok"
+    with pytest.raises(DataError, match="Nothing to export"):
+        export(config.output, project.folder / "pairs.jsonl", "preference")

@@ -12,9 +12,9 @@ from sapwood.curate.rows import STATS, as_text
 from sapwood.curate.shaping import Experiences, Shaper
 from sapwood.errors import ConfigError
 from sapwood.records import Group
+from sapwood.records.item import FILTERED
 
 GROUPS_AT_ONCE = 32
-REASON = "experience pipeline: "
 
 
 def experience_pipeline(config: Config, trial: bool = False) -> "ExperiencePipeline | None":
@@ -50,7 +50,7 @@ class ExperiencePipeline:
         items = [
             item
             for item in group.items
-            if item.judger.weighted_reward is not None and (item.left_out or REASON).startswith(REASON)
+            if item.judger.weighted_reward is not None and (item.filtered or not item.left_out)
         ]
         if not items:
             return
@@ -67,4 +67,4 @@ class ExperiencePipeline:
         for item, verdict in zip(items, verdicts, strict=True):
             item.judger.extra_info["stats"] = verdict.stats
             item.judger.shaped_reward = verdict.reward
-            item.left_out = verdict.left_out and REASON + verdict.left_out
+            item.left_out = verdict.left_out and FILTERED + verdict.left_out

@@ -13,7 +13,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
 
 
 def reply_figures(items: Sequence[Item]) -> dict[str, float | None]:
-    figures = {"reward": _mean(item.reward for item in items)}
+    figures = {"reward": _mean(item.reward for item in items if not item.filtered)}
     for name in dict.fromkeys(name for item in items for name in item.judger.reward):
         judged = [item.judger for item in items if name in item.judger.reward]
         figures[f"reward/{name}"] = _mean(judger.reward[name] for judger in judged)
@@ -32,7 +32,7 @@ def reply_figures(items: Sequence[Item]) -> dict[str, float | None]:
 
 def batch_figures(groups: Sequence[Group], step: int) -> dict[str, float | None]:
     sampled = [group for group in groups if group.items[0].uid.env != "demonstration"]
-    scored = [[item for item in group.items if item.reward is not None] for group in sampled]
+    scored = [[item for item in group.items if item.reward is not None and not item.filtered] for group in sampled]
     return reply_figures([item for group in sampled for item in group.items]) | {
         "no_signal": _mean(not varied(items) for items, group in zip(scored, sampled) if len(group.items) > 1),
         "staleness": _mean(step - 1 - group.version for group in sampled),

@@ -9,6 +9,8 @@ from sapwood.records.tree import Node
 
 FinishReason = Literal["stop", "length", "tool_call", "paused", "failed"]
 GroupState = Literal["running", "paused", "returned", "consumed", "failed", "dropped"]
+FILTERED = "experience pipeline: "
+"""How `left_out` starts where that pipeline gave the reason."""
 
 
 class Ids(Record):
@@ -108,6 +110,11 @@ class Item(Record):
         """What training maximises."""
         shaped = self.judger.shaped_reward
         return self.judger.weighted_reward if shaped is None else shaped
+
+    @property
+    def filtered(self) -> bool:
+        """Whether the experience pipeline left it out. Its reward is then unshaped, unlike its siblings'."""
+        return (self.left_out or "").startswith(FILTERED)
 
 
 class Group(Record):

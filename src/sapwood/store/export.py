@@ -81,7 +81,8 @@ def _preference(group: Group, steps: list[int]) -> Iterator[Row]:
 
 def _best_and_worst(group: Group) -> Iterator[tuple[Item, Item]]:
     """Once, if there is a best. Evaluation rows must not leak into training data, nor a cut-off reply be imitated."""
-    scored = [item for item in group.items if item.rollout.finished and plain(item.reward) is not None]
+    kept = (item for item in group.items if item.rollout.finished and not item.filtered)
+    scored = [item for item in kept if plain(item.reward) is not None]
     whole = [item for item in scored if item.rollout.finish_reason == "stop"]
     if whole and group.split == "train":
         yield max(whole, key=_reward), min(scored, key=_reward)
