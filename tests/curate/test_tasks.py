@@ -287,3 +287,14 @@ def test_a_recipes_export_path_is_the_default_output(project):
 def test_the_service_imports_nothing_heavy():
     code = "import sys, sapwood.curate.service; print({'torch', 'transformers', 'data_juicer'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("setting", [{"weight": 3}, {"data_source": "code"}, {"system_prompt": "Be brief."}])
+def test_inputs_that_are_joined_cannot_keep_settings_of_their_own(project, setting):
+    project.write("more.jsonl", numbered(1))
+    inputs = [{"path": "raw.jsonl"}, {"path": "more.jsonl"}]
+    config = project.tasks(numbered(1), [], run={"data": {"train": inputs}}, input_buffers=inputs)
+    report = curate(config)
+    assert len(curated_source(report, config.data.train)) == 1
+    with pytest.raises(ConfigError, match="joins its inputs into one source"):
+        curated_source(report, [config.data.train[0], config.data.train[1].model_copy(update=setting)])

@@ -69,6 +69,12 @@ def curated_source(report: CurationReport, train: Any = None) -> SourceConfig | 
         raise ConfigError(
             f"data.train does not name the task pipeline's output, {report.output}. Name it, or remove data.train."
         )
+    own_settings = [(each.system_prompt, each.data_source) for each in curated]
+    if curated[1:] and (any(each.weight for each in curated) or any(each != own_settings[0] for each in own_settings)):
+        raise ConfigError(
+            "data.train: the task pipeline joins its inputs into one source, so they cannot each have a weight, "
+            f"system_prompt or data_source. Name {report.output} in their place, and put the last two in columns."
+        )
     return [curated[0].model_copy(update=ours), *(each for each in sources if each not in curated)]
 
 
