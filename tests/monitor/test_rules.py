@@ -80,3 +80,17 @@ def test_entropy_is_compared_with_the_start_of_the_run_after_a_resume(tmp_path, 
             for step in range(first, first + 20):
                 monitor.step({"step": step, **HEALTHY, "entropy": entropy})
     assert capsys.readouterr().out.count("Entropy has collapsed from 1 ") == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "warning"), [({"entropy": 0.02}, "collapsed from 1 to"), ({"logprob_gap": 0.3}, "up from 0.01")]
+)
+def test_steps_that_trained_on_nothing_hide_no_sign(tmp_path, capsys, change, warning):
+    idle = HEALTHY | {"no_signal": 1.0, "entropy": None, "logprob_gap": 0.0}
+    with Monitor(Config(output=tmp_path), 100) as monitor:
+        for step, row in enumerate((row for update in rows(change) for row in (idle, idle, update)), 1):
+            monitor.step({"step": step, **row})
+        monitor.step({"step": step + 1, **idle})
+    shown = capsys.readouterr().out
+    assert shown.count("Warning") == shown.count(warning) == 1
+    assert "entropy" not in shown.splitlines()[-1]

@@ -1,6 +1,5 @@
 """The one object that a training loop reports to."""
 
-from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, Self
@@ -8,7 +7,7 @@ from typing import Any, Self
 from sapwood.config.schema import Config
 from sapwood.monitor.history import EVALS, METRICS, HistoryFile, Row, plain, read_history
 from sapwood.monitor.loggers import Feed, check, sample_table
-from sapwood.monitor.rules import PATIENCE, findings
+from sapwood.monitor.rules import PATIENCE, evidence, findings
 from sapwood.monitor.session import session_id
 from sapwood.monitor.terminal import Terminal, describe_evaluation, describe_outcome
 from sapwood.records import Group
@@ -30,8 +29,7 @@ class Monitor:
         self._feeds: list[Feed] = []
         self._terminal = Terminal(total_steps, first_step)
         self._evaluations: dict[int, Row] = {}
-        self._first_rows: list[Row] = []
-        self._last_rows: deque[Row] = deque(maxlen=PATIENCE)
+        self._rows: list[Row] = []
         self._warned: set[str] = set()
 
     def __enter__(self) -> Self:
@@ -78,7 +76,7 @@ class Monitor:
         for feed in self._feeds:
             feed.send(stored, samples=sample_table(groups, settings.samples) if sampled else [])
         latest = dict(row)  # with its NaNs
-        rows = [*self._first_rows, *self._last_rows] if self._remember(latest) else [latest]
+        rows = self._rows if self._remember(latest) else [latest]
         for about, text in findings(rows, groups, self._config, max(1, min(PATIENCE, self._total_steps))):
             self.warn(text, about)
 
@@ -110,5 +108,5 @@ class Monitor:
         """Keep the first and the latest steps that sampled replies, which the warnings compare."""
         if row.get("reward") is None and row.get("cut_off") is None:
             return False
-        (self._first_rows if len(self._first_rows) < PATIENCE else self._last_rows).append(row)
+        self._rows = evidence([*self._rows, row])
         return True

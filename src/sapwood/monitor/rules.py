@@ -24,6 +24,18 @@ def advice(rows: Sequence[Row], groups: Sequence[Group], config: Config, patienc
     return [text for _, text in findings(rows, groups, config, patience)]
 
 
+def evidence(rows: Sequence[Row]) -> list[Row]:
+    """Those of a run's rows that `findings` can still need."""
+    updates = _updates(rows)
+    needed = {id(row) for row in (*updates[:PATIENCE], *updates[-PATIENCE:], *rows[-PATIENCE:])}
+    return [row for row in rows if id(row) in needed]
+
+
+def _updates(rows: Sequence[Row]) -> list[Row]:
+    """A step in which no reply had an advantage measures neither entropy nor the gap."""
+    return [row for row in rows if row.get("entropy") is not None]
+
+
 def findings(rows: Sequence[Row], groups: Sequence[Group], config: Config, patience: int) -> Findings:
     yield from _judge_errors(groups)
     yield from _divergence(rows[-1] if rows else {})
@@ -31,12 +43,15 @@ def findings(rows: Sequence[Row], groups: Sequence[Group], config: Config, patie
     yield from cut_off
     if len(rows) < patience:
         return
-    first, last = rows[:patience], rows[-patience:]
+    last, updates = rows[-patience:], _updates(rows)
     yield from _failing_judges(last)
     if not cut_off:
         yield from _no_variance(last, config)
-    yield from _entropy_collapse(first, last)
-    yield from _sampler_gap(first, last, config)
+    if len(updates) < patience:
+        return
+    if not _scores_between(last, 0.9, 1):  # a model that has solved its tasks is rightly sure of itself
+        yield from _entropy_collapse(updates[:patience], updates[-patience:])
+    yield from _sampler_gap(updates[:patience], updates[-patience:], config)
 
 
 def _column(rows: Sequence[Row], key: str) -> list[float]:
@@ -127,9 +142,7 @@ def _no_variance(last: Sequence[Row], config: Config) -> Findings:
 
 def _entropy_collapse(first: Sequence[Row], last: Sequence[Row]) -> Findings:
     before = _column(first, "entropy")
-    if not before or _scores_between(last, 0.9, 1):  # a model that has solved its tasks is rightly sure of itself
-        return
-    if max(before) > 0 and _always(last, "entropy", at_most=min(LOW_ENTROPY, fmean(before) / 5)):
+    if any(before) and _always(last, "entropy", at_most=min(LOW_ENTROPY, fmean(before) / 5)):
         yield (
             "entropy",
             f"Entropy has collapsed from {fmean(before):.2g} to {last[-1]['entropy']:.2g}, so the model hardly "

@@ -102,7 +102,9 @@ class Terminal:
         self._pace.update(now - self._stepped_at if self._stepped_at else row.get("step_seconds") or math.nan)
         self._step_seconds = self._pace.average()
         self._step, self._stepped_at, self._step_unsaid = row["step"], now, True
-        self._figures = self._figures | {key: row[key] for key in FIGURES if row.get(key) is not None}
+        # A step in which no episode ended has no return. Any other figure belongs to its own step.
+        lasting = {key: value for key, value in self._figures.items() if key == "episode_return"}
+        self._figures = lasting | {key: row[key] for key in FIGURES if row.get(key) is not None}
         if not self._live and now - self._step_said_at >= LINE_SECONDS:
             self._say_step()
 
