@@ -203,3 +203,10 @@ def test_the_manuals_logger_gets_the_whole_run(tmp_path):
     crash_and_resume(tmp_path, f"{tmp_path / 'my_logger.py'}:CsvLogger")
     lines = [line.split(",") for line in (tmp_path / "figures.csv").read_text().splitlines()]
     assert [(int(step), float(value)) for step, name, value in lines if name == "reward"] == REWARDS
+
+
+def test_any_key_is_hidden_but_the_name_of_a_column():
+    args = dict.fromkeys(("key", "secret_key", "openaiKey", "auth"), "sk-1")
+    settings = public_settings(Config(judges=[{"use": "math", "args": args}], data={"prompt_key": "question"}))
+    assert settings["judges"][0]["args"] == dict.fromkeys(args, "***")
+    assert settings["data"]["prompt_key"] == "question"

@@ -165,3 +165,9 @@ def test_tokens_keep_their_spaces_and_whole_characters(tmp_path):
     node = Node(None, (1, 2, 3, 4, 3), "policy", (-1.0, -2.0, -3.0, -4.0, -5.0))
     pieces = [(" tree", -1), ("s", -2), ("é", -7), ("\ufffd", -5)]
     assert list(Speller(tmp_path / "tokenizer.json").pieces(node)) == pieces
+
+
+def test_the_page_gets_no_secret_of_the_config(tmp_path):
+    (tmp_path / "config.yaml").write_text("judges: [{args: {token: sk-1, strict: true}}]")
+    settings = TestClient(create_app([tmp_path])).get("/api/runs/0/settings").json()
+    assert settings == {"judges": [{"args": {"token": "***", "strict": True}}]}

@@ -25,7 +25,8 @@ BACKLOG = 10_000
 CLOSE_SECONDS = 60.0
 """How long a logger may hold up the end of a run."""
 SAMPLE_CHARACTERS = 8000
-SECRET_NAME = re.compile(r"(api.?key|access.?key|token|secret|password|authorization|credentials?)$", re.I)
+SECRET_NAME = re.compile(r"(key|token|secret|passw(or)?d|auth(orization)?|credentials?)$", re.I)
+COLUMN_NAME = re.compile(r"(prompt|answer|response|chosen|rejected|messages|reward|stats)_key")
 URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=]+=\S*")
 
 
@@ -67,21 +68,21 @@ def check(config: Config) -> dict[str, type[Logger]]:
 
 def public_settings(config: Config) -> dict[str, Any]:
     """The config without its keys, also those that a judge's arguments or an address hold as plain text."""
-    return _without_secrets(resolved(config))
+    return without_secrets(resolved(config))
 
 
-def _without_secrets(value: Any) -> Any:
+def without_secrets(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: "***" if _is_secret(key, entry) else _without_secrets(entry) for key, entry in value.items()}
+        return {key: "***" if _is_secret(str(key), entry) else without_secrets(entry) for key, entry in value.items()}
     if isinstance(value, list):
-        return [_without_secrets(entry) for entry in value]
+        return [without_secrets(entry) for entry in value]
     return URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
 
 
 def _is_secret(key: str, value: Any) -> bool:
     if key in ("env", "headers") and isinstance(value, dict):
         return bool(value)
-    return isinstance(value, str | list | dict) and bool(SECRET_NAME.search(key))
+    return isinstance(value, str | list | dict) and bool(SECRET_NAME.search(key)) and not COLUMN_NAME.fullmatch(key)
 
 
 def sample_table(groups: Sequence[Group], count: int) -> list[Row]:

@@ -10,6 +10,7 @@ from ruamel.yaml import YAML, YAMLError
 
 from sapwood.errors import ConfigError, DataError
 from sapwood.monitor.history import EVALS, METRICS
+from sapwood.monitor.loggers import without_secrets
 from sapwood.monitor.viewer.curves import CurveFile
 from sapwood.monitor.viewer.spelling import Speller
 from sapwood.store import RunStore
@@ -54,7 +55,7 @@ class RunFolder:
         return found
 
     def settings(self) -> dict[str, Any]:
-        return self._parse("config.yaml", YAML(typ="safe").load) or {}
+        return without_secrets(self._parse("config.yaml", YAML(typ="safe").load) or {})
 
     def curation(self) -> dict[str, Any] | None:
         return self._parse("curation.json", json.loads)
