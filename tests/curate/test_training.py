@@ -3,6 +3,7 @@
 import pytest
 
 import sapwood
+from sapwood.errors import RunError
 from sapwood.store import RunStore
 
 CODE = """
@@ -66,3 +67,11 @@ def test_training_keeps_the_order_of_the_policys_pass_rates_and_dev_writes_nothi
     assert not config.output.exists()
     sapwood.Trainer(config).fit()
     assert [[group.task.answer for group in batch(config, step)] for step in (1, 2)] == [["1", "3"], ["0", "2"]]
+
+
+def test_a_run_that_never_took_a_step_is_curated_afresh(project, run):
+    with pytest.raises(RunError, match="can be trained on"):
+        sapwood.Trainer(project.tasks(ROWS, [], run=run | {"buffer": {"filter": "varied", "max_refills": 1}})).fit()
+    config = project.tasks([{"question": "Easier", "answer": "1"}], [], run=run)
+    sapwood.Trainer(config).fit()
+    assert {group.task.prompt for group in batch(config, 1)} == {"Easier"}

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from sapwood.atomic import delete
-from sapwood.config.resume import OR_AFRESH, SETTINGS, changes, check_resume, has_checkpoint
+from sapwood.config.resume import OR_AFRESH, SETTINGS, check_resume, has_checkpoint
 from sapwood.config.schema import Config
 from sapwood.errors import ConfigError
 from sapwood.monitor.history import EVALS
@@ -25,9 +25,8 @@ def starts_afresh(config: Config, rows: Mapping[str, str]) -> bool:
 
 
 def keeps_curated_tasks(config: Config) -> bool:
-    if not (config.data_processor and (config.output / "run.db").exists()):
-        return False
-    return not (any(key.startswith("data_processor") for key in changes(config)) and _made_nothing(config))
+    """After a false start, the mend may be in the recipe or the inputs, which the settings do not show."""
+    return bool(config.data_processor) and (config.output / "run.db").exists() and not _made_nothing(config)
 
 
 def clear_false_start(config: Config, rows: Mapping[str, str]) -> None:
