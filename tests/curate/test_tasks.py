@@ -298,3 +298,11 @@ def test_inputs_that_are_joined_cannot_keep_settings_of_their_own(project, setti
     assert len(curated_source(report, config.data.train)) == 1
     with pytest.raises(ConfigError, match="joins its inputs into one source"):
         curated_source(report, [config.data.train[0], config.data.train[1].model_copy(update=setting)])
+
+
+def test_a_trial_finds_an_unreadable_row_past_those_that_it_takes(project):
+    config = project.tasks(numbered(50), [])
+    with (project.folder / "raw.jsonl").open("a") as file:
+        file.write('{"question": \n')
+    with pytest.raises(DataError, match=r"raw\.jsonl, row 51"):
+        curate(config, limit=5)

@@ -1,5 +1,6 @@
 """Reading the task pipeline's inputs under one set of column names."""
 
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from math import ceil
@@ -43,24 +44,28 @@ class Inputs:
         self.text_key = "text" if "text" in first else prompt_key
 
     def __iter__(self) -> Iterator[Row]:
-        return islice(self._rows(), self._limit)
-
-    def _rows(self) -> Iterator[Row]:
+        """A trial takes the first rows of each input, and reads the rest only to find those that cannot be read."""
         share = self._limit and ceil(self._limit / len(self._buffers))
         for buffer in self._buffers:
-            targets = {
-                own: self._columns.get(role, role.removesuffix("_key"))
-                for role, own in named_columns(buffer.format).items()
-            }
-            for origin, data in islice(read_rows(_source(buffer)), share):
-                stats = data.pop(STATS, None) or {}
-                if not isinstance(stats, dict):
-                    raise DataError(f"{origin}, {STATS}: expected an object of stats. Remove the column.")
-                row = Row(origin, data, {name: value for name, value in stats.items() if value is not None})
-                if targets:
-                    _rename(row, targets)
+            rows = self._rows(buffer)
+            for row in islice(rows, share):
                 self.counts[buffer.path] += 1
                 yield row
+            deque(rows, maxlen=0)
+
+    def _rows(self, buffer: InputBuffer) -> Iterator[Row]:
+        targets = {
+            own: self._columns.get(role, role.removesuffix("_key"))
+            for role, own in named_columns(buffer.format).items()
+        }
+        for origin, data in read_rows(_source(buffer)):
+            stats = data.pop(STATS, None) or {}
+            if not isinstance(stats, dict):
+                raise DataError(f"{origin}, {STATS}: expected an object of stats. Remove the column.")
+            row = Row(origin, data, {name: value for name, value in stats.items() if value is not None})
+            if targets:
+                _rename(row, targets)
+            yield row
 
 
 def _rename(row: Row, targets: dict[str, str]) -> None:
