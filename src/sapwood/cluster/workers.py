@@ -104,7 +104,8 @@ class Worker:
         """Give the object a moment to tidy up, and end the process."""
         try:
             with suppress(Exception):
-                await asyncio.wait_for(self.call("close"), PATIENT_SECONDS)
+                async with asyncio.timeout(PATIENT_SECONDS):
+                    await self.call("close")
         finally:
             self.kill()
 
@@ -166,7 +167,8 @@ class Pool:
         ).remote()
         self._workers[index] = worker = Worker(f"Worker {index} of cluster.{self.role}", actor)
         try:
-            node = await asyncio.wait_for(worker.node(), self.settings.timeout)
+            async with asyncio.timeout(self.settings.timeout):
+                node = await worker.node()
         except TimeoutError:
             raise self._no_room() from None
         await worker.start(parcel, self.settings.cpus or self._share_of_cores(node))
