@@ -1,5 +1,5 @@
 from collections import defaultdict
-from itertools import pairwise
+from itertools import pairwise, permutations
 
 import pytest
 from hypothesis import given
@@ -101,6 +101,30 @@ def trees(letters):
 def test_a_masked_turn_gets_no_positive_credit(episodes):
     for word, advantages in credited(episodes, credit="trace")[0].items():
         assert all((advantage or 0) <= 0 for letter, advantage in zip(word, advantages) if letter.isupper())
+
+
+def test_a_clean_call_does_not_pay_as_padding_before_a_masked_one():
+    advantages, _, _ = credited({"Az": 1, "bAz": 1, "c": 0}, credit="trace")
+    assert advantages["Az"][0] == advantages["bAz"][0] == 0 > advantages["c"][0]
+    assert advantages["Az"][-1] > advantages["bAz"][-1] > 0
+    advantages, _, _ = credited({"Az": 1, "bz": 1, "c": 0}, credit="trace")
+    assert advantages["bz"][0] > advantages["Az"][0] == 0
+
+
+@given(trees("abAB"))
+def test_no_turn_is_pushed_above_a_sibling_that_is_worth_more(episodes):
+    pushes = defaultdict(float)
+    for word, advantages in credited(episodes, credit="trace")[0].items():
+        for end, advantage in enumerate(advantages, 1):
+            pushes[word[:end]] += advantage or 0
+
+    def value(start):
+        below = [turn for turn in pushes if turn[:-1] == start]
+        return sum(map(value, below)) / len(below) if below else episodes[start] - 0.01 * len(start)
+
+    for better, worse in permutations(pushes, 2):
+        if better[:-1] == worse[:-1] and value(better) > value(worse) + 1e-9:
+            assert pushes[better] >= pushes[worse] - 1e-9
 
 
 @given(trees("abc"), st.sampled_from(["outcome", "trace"]))

@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
+from math import inf
 from statistics import mean
 
 from sapwood.records import Item, Node
@@ -43,6 +44,11 @@ class TurnTree:
     def assign_advantages(self, worths: Sequence[float]) -> None:
         """A turn's value less the mean of its siblings' and its own. A turn with none shares the last parting's."""
         values, uses = self.values(worths), Counter(state for path in self._paths for state in path)
+        masked = {turn.node for item in self._items for turn in item.agent.turns if turn.masked}
+        best_masked = {
+            parent: max((values[child] for child in children if child in masked), default=-inf)
+            for parent, children in self._children.items()
+        }
         for item, path in zip(self._items, self._paths):
             baseline = values[None]
             for turn, (parent, state) in zip(item.agent.turns, pairwise(path)):
@@ -50,4 +56,6 @@ class TurnTree:
                     baseline = values[parent]
                 # A turn is trained once for each leaf below it. Unscaled, a long branch would outweigh a short one.
                 advantage = (values[state] - baseline) * self._chances[state] * len(self._items) / uses[state]
-                turn.advantage = min(advantage, 0.0) if turn.masked else advantage
+                # Nor may a worse sibling overtake a masked one, or a clean call would pay as padding before it.
+                capped = turn.masked or values[state] < best_masked[parent]
+                turn.advantage = min(advantage, 0.0) if capped else advantage
