@@ -5,10 +5,12 @@ from collections import Counter
 
 import pytest
 
+from sapwood.config.judges import JudgeConfig
 from sapwood.errors import RunError
+from sapwood.judges.judge import Judge
 from sapwood.loop.evaluation import best_of, summarise
 from sapwood.rollout.agents import Step
-from sapwood.sandbox import Sandbox, SandboxError
+from sapwood.sandbox import Sandbox, SandboxConfig, SandboxError
 from sapwood.store import RunStore
 
 pytestmark = pytest.mark.anyio
@@ -99,6 +101,14 @@ async def test_a_verifier_that_crashes_gives_no_score(bench, writes_its_path, op
     (crashed,) = (item for item in items if item.reward is None)
     assert "ZeroDivisionError" in crashed.judger.errors["verify"]
     assert {turn.advantage for item in items if item is not crashed for turn in item.agent.turns} == {0}
+
+
+def test_by_default_a_command_runs_out_of_time_before_the_judge_that_waits_for_it():
+    def seconds(use, **settings):
+        return Judge(JudgeConfig(name="j", use=use, **settings), ["sandbox"]).timeout
+
+    assert seconds(read_path) > SandboxConfig().timeout > seconds("exact")
+    assert seconds(read_path, timeout=5) == 5
 
 
 async def test_a_failed_fork_leaves_no_sandbox_behind(bench, writes_its_path, open_sandboxes, monkeypatch):

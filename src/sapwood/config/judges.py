@@ -42,7 +42,7 @@ class JudgeConfig(Section):
     whole_group: bool | None = None
     """Call it once for a group, with TRL's arguments. By default its parameters decide."""
     timeout: PositiveFloat | None = None
-    """Seconds that one call may take. By default 30, or 600 for `code`, which times each test itself."""
+    """Seconds that one call may take. By default 30, or 600 for `code` and judges that take `sandbox`."""
     retries: NonNegativeInt | None = None
     """Further tries after a failure. By default 4 for `url` and `llm`, and otherwise none."""
     concurrency: PositiveInt = 64

@@ -36,6 +36,8 @@ def _check_tests(row: dict[str, Any]) -> None:
     check_tests(row["test"], row.get("entry_point"))
 
 
+_IN_SANDBOX_SECONDS = 600.0
+"""A command's own limit must come first. Or else an endless loop would be a missing score, and not a failure."""
 _REMOTE = Traits(retries=4)
 _BUILT_IN = {
     "math": Traits(math_answers.without_algebra, lambda row: math_answers.gold_answers(row["answer"])),
@@ -43,7 +45,7 @@ _BUILT_IN = {
     "format": Traits(text.without_pattern),
     "length": Traits(text.length),
     "llm": _REMOTE,
-    "code": Traits(check_row=_check_tests, timeout=600.0, most_calls=CORES),
+    "code": Traits(check_row=_check_tests, timeout=_IN_SANDBOX_SECONDS, most_calls=CORES),
 }
 
 
@@ -59,11 +61,12 @@ class Judge:
         built_in = name if judges.BUILT_IN.get(name, "") == getattr(self.function, "__module__", None) else None
         traits = _BUILT_IN[built_in] if built_in else _REMOTE if config.url else Traits()
         self.shortcut, self._check_row = traits.shortcut, traits.check_row
-        self.timeout = config.timeout or traits.timeout
         self.retries = traits.retries if config.retries is None else config.retries
         self.concurrency = min(config.concurrency, traits.most_calls or config.concurrency)
 
         self.parameters = self._read_signature(bool(built_in))
+        in_sandbox = "sandbox" in self.provided and "sandbox" in self.parameters.wanted
+        self.timeout = config.timeout or (_IN_SANDBOX_SECONDS if in_sandbox else traits.timeout)
         if built_in == "llm":
             from sapwood.judges.llm_verdict import credentials
 
