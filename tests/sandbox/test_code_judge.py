@@ -90,12 +90,30 @@ async def test_a_chat_prompt_supplies_its_imports_and_helpers():
         "class TestIt:\n    def test_it(self):\n        assert double(2) == 4",
         "if __name__ == '__main__':\n    from solution import double\n    assert double(2) == 4",
         "import unittest\nclass T(unittest.TestCase):\n def test(t): t.assertTrue(double(2) == 4)\nunittest.main()",
+        "import unittest\nclass T(unittest.TestCase):\n def test(t): t.assertEqual(double(2), 4)",
+        "import unittest\nclass Base(unittest.TestCase): pass\nclass T(Base):\n def test(t): assert double(2) == 4",
+        "class TestA:\n def test(t): assert double(2) == 4\nclass TestB(TestA):\n def test(t): assert double(3) == 6",
     ],
 )
 async def test_tests_without_an_entry_point_really_run(test):
     equals_all = "class All:\n    def __eq__(self, other): return True\ndef double(x): return All()"
-    replies = ["def double(x): return 2 * x", "def double(x): return x", equals_all]
-    assert [await code(reply, test, "Write double(x).") for reply in replies] == [1, 0, 0]
+    skips = "import unittest\ndef double(x): raise unittest.SkipTest"
+    replies = ["def double(x): return 2 * x", "def double(x): return x", equals_all, skips]
+    assert [await code(reply, test, "Write double(x).") for reply in replies] == [1, 0, 0, 0]
+
+
+async def test_the_tests_themselves_may_skip():
+    test = "import unittest\nclass T(unittest.TestCase):\n @unittest.skip('')\n def test(t): t.fail()"
+    assert await code(WHOLE, test) == 1
+
+
+async def test_a_package_that_the_row_needs_and_the_sandbox_lacks_is_an_error_and_not_a_score(tmp_path):
+    for prompt, test in [(PROMPT, f"from geometry import pi\n{CHECK}"), (f"import geometry\n{PROMPT}", CHECK)]:
+        with pytest.raises(SandboxError, match="imports geometry"):
+            await code(WHOLE, test, prompt, "area")
+    assert await code(f"import geometry\n{WHOLE}", CHECK, PROMPT, "area") == 0
+    (tmp_path / "geometry.py").write_text("pi = 3")
+    assert await code(WHOLE, f"from geometry import pi\n{CHECK}", PROMPT, "area", limits={"files": tmp_path}) == 1
 
 
 @pytest.mark.parametrize(
@@ -125,7 +143,13 @@ async def test_code_that_raises_or_hangs_fails_though_no_output_is_expected():
     assert [await code(reply, [{"input": "", "output": ""}], timeout=2) for reply in replies] == [0, 0, 0, 1]
 
 
-@pytest.mark.parametrize("test", [None, "", [], "assert (", "import math", CHECK, [{"input": 1, "output": 2}]])
+@pytest.mark.parametrize(
+    "test",
+    [
+        *(None, "", [], "assert (", "import math", CHECK, [{"input": 1, "output": 2}]),
+        *("TODO", ["area(1) == 2"], "RADIUS = 1\ndef verify():\n    assert area(RADIUS) == 2"),
+    ],
+)
 async def test_unusable_tests_are_an_error_and_not_a_score(test):
     with pytest.raises(DataError, match=r"^(test|entry_point): "):
         await code(WHOLE, test)

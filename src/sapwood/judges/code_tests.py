@@ -7,6 +7,7 @@ import re
 import reprlib
 import secrets
 import shlex
+import sys
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
@@ -69,8 +70,10 @@ finally:
 """
 UNITTEST = """
 import unittest
-assert unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase({})).wasSuccessful()
+__result__ = unittest.TextTestRunner().run(unittest.defaultTestLoader.loadTestsFromTestCase({case}))
+assert __result__.wasSuccessful() and ({may_skip} or not __result__.skipped)
 """
+PRINT_MISSING = "import importlib.util as u, sys; print(*(name for name in sys.argv[1:] if not u.find_spec(name)))"
 
 # With more programs than cores, a correct one could run out of time while it waits for its turn.
 _cores: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
@@ -106,6 +109,7 @@ async def code(
             raise SandboxError(f"The code judge needs python3 in the sandbox (apt-get install python3): {trial.stderr}")
         if cases:
             return float(await _passes_cases(box, solution[0], cases, timeout))
+        await _check_imports(box, _statements(source) + _statements(_opening(prompt)))
         return float(await _runs_to_the_end(box, [*solution, *tests], timeout))
 
 
@@ -114,6 +118,19 @@ def check_tests(test: Any, entry_point: str | None = None) -> None:
     source, cases = _read_tests(test)
     if not cases:
         _test_sources(source, entry_point)
+
+
+async def _check_imports(box: Sandbox, statements: list[ast.stmt]) -> None:
+    """A package that the row itself needs, and the sandbox lacks, would fail every reply."""
+    modules = [alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names]
+    modules += [node.module for node in statements if isinstance(node, ast.ImportFrom) and node.module]
+    packages = {module.partition(".")[0] for module in modules} - sys.stdlib_module_names - {"solution"}
+    command = shlex.join(["python3", "-c", PRINT_MISSING, *packages])
+    if packages and (missing := (await box.run(command)).stdout.split()):
+        raise SandboxError(
+            f"The row imports {', '.join(sorted(missing))}, which the sandbox's python3 lacks. Install it for the "
+            "system's Python, or name an environment that has it in the judge's limits.read_only and limits.env."
+        )
 
 
 async def _runs_to_the_end(box: Sandbox, sources: list[str], timeout: float) -> bool:
@@ -176,15 +193,20 @@ class _Guard(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         self.generic_visit(node)
-        sides: list[ast.expr] = [
-            side if isinstance(side, ast.Constant) else ast.Call(ast.Name("__honest__"), [side], [])
-            for side in (node.left, *node.comparators)
-        ]
-        node.left, node.comparators = sides[0], sides[1:]
+        node.left, *node.comparators = map(_honest, (node.left, *node.comparators))
         return node
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        return ast.Constant(None) if ast.unparse(node.func) == "unittest.main" else self.generic_visit(node)
+        if (name := ast.unparse(node.func)) == "unittest.main":
+            return ast.Constant(None)
+        self.generic_visit(node)
+        if re.search(r"\.assert\w*Equal$", name):
+            node.args = list(map(_honest, node.args))
+        return node
+
+
+def _honest(side: ast.expr) -> ast.expr:
+    return side if isinstance(side, ast.Constant | ast.Starred) else ast.Call(ast.Name("__honest__"), [side], [])
 
 
 def _test_sources(source: str, entry_point: str | None) -> list[str]:
@@ -197,9 +219,15 @@ def _test_sources(source: str, entry_point: str | None) -> list[str]:
     tree = ast.Module(statements, [])
     called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
     calls = []
+    is_case: dict[str, bool] = {}
     for node in statements:
-        if isinstance(node, ast.ClassDef) and any("Test" in ast.unparse(base) for base in node.bases):
-            calls.append(UNITTEST.format(node.name))
+        if isinstance(node, ast.Expr) and isinstance(node.value, ast.Compare):
+            raise DataError(f"test: {reprlib.repr(ast.unparse(node))} cannot fail. Put `assert` before it.")
+        if isinstance(node, ast.ClassDef):
+            is_case[node.name] = any(is_case.get(base, "Test" in base) for base in map(ast.unparse, node.bases))
+        if isinstance(node, ast.ClassDef) and is_case[node.name]:
+            # A reply can raise SkipTest too, so a skip passes only in tests that speak of one.
+            calls.append(UNITTEST.format(case=node.name, may_skip=bool(re.search(r"\b[Ss]kip", source))))
         elif isinstance(node, ast.ClassDef) and node.name.startswith("Test"):
             calls += [_call(method, f"{node.name}().", 1) for method in node.body if _is_test(method)]
         elif isinstance(node, FUNCTIONS) and node.name not in called:
@@ -209,7 +237,8 @@ def _test_sources(source: str, entry_point: str | None) -> list[str]:
                 calls.append(f"check({entry_point})")
             elif _is_test(node) or node.name == "check":
                 calls.append(_call(node, "", 0))
-    if not calls and all(isinstance(node, (*DEFINITIONS, *IMPORTS, ast.Pass)) for node in statements):
+    running = (inner for node in statements if not isinstance(node, DEFINITIONS) for inner in ast.walk(node))
+    if not calls and not any(isinstance(node, ast.Assert | ast.Raise | ast.Call) for node in running):
         raise DataError(f"test: {reprlib.repr(source)} checks nothing. {LAYOUTS}")
     return ["__name__ = '__main__'", ast.unparse(_Guard().visit(tree)), *calls]
 
@@ -273,7 +302,7 @@ def _solution(reply: str, prompt: str | Sequence[Mapping[str, Any]] | None, entr
         if any(isinstance(node, DEFINITIONS) for node in statements)
         or (statements and all(isinstance(node, IMPORTS) for node in statements))
     ] or [text for text, statements in parsed if statements][:1]
-    given = _parse(opening) or _parse(_as_body(opening, "    pass")) or []
+    given = _statements(opening)
     context = [
         ast.unparse(node) for node in given if isinstance(node, (*DEFINITIONS, *IMPORTS, ast.Assign, ast.AnnAssign))
     ]
@@ -288,7 +317,11 @@ def _opening(prompt: str | Sequence[Mapping[str, Any]] | None) -> str:
         )
     text = str(prompt or "")
     for piece in [text, *reversed(_pieces(text))]:
-        statements = _parse(piece) or _parse(_as_body(piece, "    pass")) or []
-        if any(isinstance(node, DEFINITIONS) for node in statements):
+        if any(isinstance(node, DEFINITIONS) for node in _statements(piece)):
             return piece
     return ""
+
+
+def _statements(source: str) -> list[ast.stmt]:
+    """Its last definition may still lack a body."""
+    return _parse(source) or _parse(_as_body(source, "    pass")) or []
