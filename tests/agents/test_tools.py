@@ -70,6 +70,7 @@ def cannot_await(sandbox): ...
         ({"agent": {"tools": [echo]}, "judges": []}, "judges: missing"),
         ({"agent": {"environment": echo}}, "a class with reset and step"),
         ({"agent": {"credit": "trace"}, "train": {"algorithm": "ppo"}}, "would ignore trace"),
+        ({"agent": {"sandbox": {"files": "/"}}}, "files: it holds output"),
         ({"agent": {"search": {"token_budget": 600}}}, "two replies may take 1024"),
     ],
 )

@@ -290,6 +290,8 @@ def test_mistakes_in_the_settings_are_named():
         workflow({"use": two_turns(), "train": "("})
     with pytest.raises(ConfigError, match="Rename that judge"):
         workflow(two_turns(), judges=[{"name": "agent", "use": "math"}])
+    with pytest.raises(ConfigError, match=r"^data.reply_prefix"):
+        workflow(two_turns(), data={"reply_prefix": "<think>"})
     assert workflow(lambda base_url, levle: 1).problems([TASK]) == [
         "rows, row 1, levle: the agent needs it, and the row has none. Did you mean 'level'?"
     ]

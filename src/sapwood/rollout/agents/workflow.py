@@ -93,6 +93,8 @@ class AgentWorkflow(Workflow):
             yield f"judges: {ENVIRONMENT!r} is the name of agent.environment's own score. Give the judge another."
         if settings.credit == "trace" and config.train.algorithm == "ppo" and not config.train.advantage:
             yield "agent.credit: ppo takes its credit from a value head, so it would ignore trace. Remove either."
+        if self.sandbox and (files := self.sandbox.files) and config.output.resolve().is_relative_to(files.resolve()):
+            yield "agent.sandbox.files: it holds output, so episodes would see the run and its answers. Move either."
         budget, least = settings.search and settings.search.token_budget, 2 * config.rollout.max_new_tokens
         if budget and budget < least:
             yield f"agent.search.token_budget: two replies may take {least} tokens (rollout.max_new_tokens). Raise it."

@@ -40,6 +40,8 @@ class OutsideWorkflow(Workflow):
         assert isinstance(config.agent, OutsideAgentConfig)
         if any(judge.name == REWARD_NAME for judge in config.judges):
             raise ConfigError(f"judges: {REWARD_NAME!r} is the name of the agent's own reward. Rename that judge.")
+        if config.data.reply_prefix:
+            raise ConfigError("data.reply_prefix: an outside agent writes its own requests, without it. Remove it.")
         self._function, self._trains = AgentFunction(config.agent.use), config.agent.train
         self._concurrency = 1 if inline else config.agent.concurrency
         self._attempts: dict[str, Attempt] = {}
