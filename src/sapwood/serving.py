@@ -1,6 +1,7 @@
 """What every Sapwood server shares: who may talk to it, and how it is run."""
 
 import asyncio
+import re
 import secrets
 import socket
 from collections.abc import AsyncIterator
@@ -47,12 +48,12 @@ class Guard:
     def _answer_early(self, request: HTTPConnection) -> Response | None:
         headers = request.headers
         foreign_page = headers.get("sec-fetch-site", "none") not in ("none", "same-origin")
-        if foreign_page or headers.get("origin", "").partition("://")[2] not in ("", headers.get("host")):
+        if foreign_page or headers.get("origin", "").rpartition("://")[2] not in ("", headers.get("host")):
             return _refusal(403, "Requests from other sites' pages are refused. Type the address in the browser.")
         if int(headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
             return _refusal(413, _TOO_LARGE)
         if self.token is None:
-            local = request.url.hostname in LOOPBACK
+            local = re.sub(r":\d+$", "", headers.get("host", "")).strip("[]").lower() in LOOPBACK
             return None if local else _refusal(403, "This server answers only to localhost and 127.0.0.1.")
         if self._is_token(request.query_params.get("token", "")):
             welcome = RedirectResponse("/")

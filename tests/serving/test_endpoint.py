@@ -155,6 +155,13 @@ def test_settings_that_ask_for_nothing_are_accepted(server):
     assert chat(server, max_tokens=10**9, stop=[chr(c) for c in range(60, 76)], **idle).choices
 
 
+@pytest.mark.parametrize(
+    "settings", [{"seed": -(10**30)}, {"extra_body": {"top_k": 10**30}}, {"temperature": 1e-5}, {"top_p": 1e-5}]
+)
+def test_extreme_settings_do_not_fail_the_batch(server, settings):
+    assert chat(server, max_tokens=4, **settings).usage.completion_tokens
+
+
 def test_other_faults_have_openais_form_too(server, monkeypatch):
     for route, body, status in [
         ("/v1/chat/completions", b"{", 400),
