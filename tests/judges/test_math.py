@@ -56,6 +56,9 @@ RIGHT = [
     (r"\boxed{90^\circ}", "90"),
     ("2", ["two", "2"]),
     ("7", "007"),
+    (r"\boxed{12cm}", "12"),
+    ("3", "3rd"),
+    ("#### 122!", "122"),
     ("18", "She makes 18 dollars."),
 ]
 RIGHT_EXPRESSIONS = [
@@ -72,6 +75,15 @@ RIGHT_EXPRESSIONS = [
     (r"\boxed{y = 2x + 3}", "y=3+2x"),
     (r"\boxed{B}", "B"),
     ("sqrt(8)", r"2\sqrt{2}"),
+    (r"\boxed{10x - 11y + z = 0}", "10x - 11y + z = 0"),
+    ("The answer is $2x - y + 8 = 0$.", "2x - y + 8 = 0"),
+    (r"\boxed{x^2 + y^2 = 25}", "y^2+x^2=25"),
+    (r"\boxed{3}", "y = 3"),
+    (r"\boxed{y = 1 + 2 = 3}", "y = 3"),
+    (r"\boxed{2yx}", "2xy"),
+    ("The answer is 3abc.", "3abc"),
+    (r"\boxed{120}", "5!"),
+    (r"\boxed{5!}", "5!"),
 ]
 NOT_RIGHT = [
     "121", "1220", "-122", "0.122", "122.5", "1,122", "122.0000001", "x122", "122x", "59 + 63", "244/2", "1/122",
@@ -103,6 +115,24 @@ def test_expressions(reply, answer):
 @pytest.mark.parametrize("reply", NOT_RIGHT, ids=lambda reply: reply[:40])
 def test_wrong_hedged_and_unworked_replies_earn_nothing(reply):
     assert math(reply, "122") == 0.0
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        (r"\boxed{2}", "2xy"),
+        (r"\boxed{3}", "3abc"),
+        (r"\boxed{4ac}", "4ab"),
+        (r"\boxed{2xy}", "2"),
+        ("It is 2xy.", "2"),
+        (r"\boxed{5}", "5!"),
+        (r"\boxed{x - y = 5}", "x + y = 5"),
+        (r"\boxed{x >= 3}", "3"),
+        (r"\boxed{x != 3}", "3"),
+    ],
+)
+def test_a_number_within_an_expression_is_not_the_expression(reply, answer):
+    assert math(reply, answer) == 0.0
 
 
 def test_a_sentence_cut_short_does_not_hide_the_answer_before_it():

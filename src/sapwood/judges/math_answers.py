@@ -19,10 +19,11 @@ _FORMULA = re.compile(
     r"\$\$([^$]++)\$\$|\$(?! )([^$\n]++)(?<! )\$(?!\d)|\\\(((?:(?!\\[()]).)++)\\\)|\\\[((?:(?!\\[][]).)++)\\\]",
     re.DOTALL,
 )
-_WORD = re.compile(r"(?<![\\A-Za-z])(?!(?:sqrt|sin|cos|tan|log|exp)\b)[A-Za-z]{3}")
+_WORD = re.compile(r"(?<![\\A-Za-z\d])(?!(?:sqrt|sin|cos|tan|log|exp)\b)[A-Za-z]{3}")
 _TEXT_BLOCK = re.compile(r"\\(?:text\w{0,2}|mathrm|mbox|begin|end|operatorname)\{[^{}]*+\}")
 _ARITHMETIC = re.compile(r"[\d)}] *+(?:[-+*/×÷]|\\times|\\cdot|\\div)(?! *+10\^)")
 _SYMBOLIC = re.compile(r"\\[a-z]|\^|sqrt")
+_FACTORIAL = re.compile(r"\$?\d+!\$?")
 _FINISHED_SENTENCES = re.compile(r".*(?:\n|[.!?](?=\s))", re.DOTALL)
 
 
@@ -55,12 +56,14 @@ def _grade(
 ) -> Any:
     golds = gold_answers(answer)
     text = after_thinking(completion)
+    # The right side of an equation, or a factorial's number, is not all of such an answer.
+    whole = any(isinstance(gold, str) and ("=" in gold or "!" in gold) for gold in golds)
     if (mark := marked(text)) is not None:
-        given: Answer | None = _number_or_expression(mark)
+        given: Answer | None = _number_or_expression(mark, whole)
     elif strict:
         return UNPARSED
     else:
-        given = _unmarked(text, finish_reason == "length", symbolic=all(isinstance(gold, str) for gold in golds))
+        given = _unmarked(text, finish_reason == "length", all(isinstance(gold, str) for gold in golds), whole)
     if not given:
         return UNPARSED
     undecided = []
@@ -86,7 +89,8 @@ def _gold(answer: Any) -> Answer | None:
         return Number((Fraction(int(text)),))
     if (mark := marked(text, headings=False)) is None and _is_prose(text):
         mark = stated(text)
-    gold = only_number(mark or text) or _without_delimiters(mark or text)
+    text = mark or text
+    gold = (not _FACTORIAL.fullmatch(text) and only_number(text)) or _without_delimiters(text)
     if isinstance(gold, Number) or not _is_prose(gold):
         return gold if isinstance(gold, Number) or any(map(str.isalnum, gold)) else None
     formulas = list(_FORMULA.finditer(gold))
@@ -95,13 +99,13 @@ def _gold(answer: Any) -> Answer | None:
     return next(results(gold), None) if count_numbers(gold) == 1 else None
 
 
-def _unmarked(text: str, cut_off: bool, symbolic: bool) -> Answer | None:
+def _unmarked(text: str, cut_off: bool, symbolic: bool, whole: bool) -> Answer | None:
     if statement := stated(text):
-        if formula := _formula(statement, symbolic):
+        if formula := _formula(statement, symbolic, whole):
             return formula
         if numbers := list(results(statement.rpartition("=")[2])):
             return numbers[-1]
-    if formula := _formula(text, symbolic):
+    if formula := _formula(text, symbolic, whole):
         return formula
     # A sentence that the length limit cut short may have only begun to restate the question.
     finished = _FINISHED_SENTENCES.match(text + " ") if cut_off else None
@@ -110,7 +114,7 @@ def _unmarked(text: str, cut_off: bool, symbolic: bool) -> Answer | None:
     return next(results(text), None)
 
 
-def _formula(text: str, symbolic: bool) -> Answer | None:
+def _formula(text: str, symbolic: bool, whole: bool) -> Answer | None:
     """The formula that a passage ends on, unless plain numbers can settle the matter."""
     formulas = list(_FORMULA.finditer(text))
     if formulas and not any(map(str.isdigit, text[formulas[-1].end() :])):
@@ -119,13 +123,15 @@ def _formula(text: str, symbolic: bool) -> Answer | None:
         text = re.split(r"=|\bis\b", text)[-1]
     if _is_prose(text) or not (symbolic or _SYMBOLIC.search(text.rpartition("=")[2])):
         return None
-    return _number_or_expression(text)
+    return _number_or_expression(text, whole)
 
 
-def _number_or_expression(text: str) -> Answer:
+def _number_or_expression(text: str, whole: bool = False) -> Answer:
     text = _without_delimiters(text)
+    if whole and ("=" in text or "!" in text) and not _is_prose(text):
+        return text
     left, _, right = text.rpartition("=")
-    one_equation = not re.search(r",\s|\bor\b|\band\b", left)
+    one_equation = not re.search(r",\s|\bor\b|\band\b|[<>!]$", left)
     if one_equation and (number := only_number(right)):
         return number
     if _is_prose(text) and len(numbers := list(results(text))) == 1 and numbers[0]:

@@ -18,10 +18,14 @@ _NUMBER = re.compile(
 )
 _DECORATION = re.compile(r"<<[^<>\n]*+>>|\*\*(?!\d)|(?<![\d)])\*\*|\\[!,]|\\(?=[$%])|\^\{?\\circ\}?|°")
 _WRAPPED = re.compile(r"\\(?:text|textbf|mathrm|mathbf|mbox)\{([^{}]*+)\}(?:\^\d)?")
-_UNITS = re.compile(r"(?: *+(?!pi\b|sqrt|or\b)(?:[A-Za-z]{2,}+|(?<= )[mgshlLCFK]\b)[/²³]?+)*+[\s$.!]*+")
+# Letters that touch a number are variables, as in 2xy, unless they are a word or a common abbreviation.
+_VARIABLES = r"(?!(?i:[cmk]m|[km]g|ml|ft|in|lbs?|oz|hrs?|min|sec|mph|usd|st|nd|rd|th|[ap]m)\b)[A-Za-z]{2,3}\b"
+_UNITS = re.compile(
+    rf"(?!{_VARIABLES})" r"(?: *+(?!pi\b|sqrt|or\b)(?:[A-Za-z]{2,}+|(?<= )[mgshlLCFK]\b)[/²³]?+)*+[\s$.!]*+"
+)
 _OPERATOR = re.compile(r"[ $()]*+(?:[-+*/×÷·^x]|:(?! )|\*\*|\\times|\\cdot|\\div|plus|minus|times|and|\}\{)[ $({]*+")
 _OPERAND_BEFORE = re.compile(r"(?:[+×÷^√{]|sqrt\(|\bnot|n't) ?$")
-_OPERAND_AFTER = re.compile(r" ?(?:[+×÷^]|\\?pi\b|π|\\sqrt)|[xyz]\b| ?[-*/] ?$")
+_OPERAND_AFTER = re.compile(r" ?(?:[+×÷^]|\\?pi\b|π|\\sqrt)|[xyz]+\b| ?[-*/] ?$")
 _LISTED = re.compile(
     r"(?:[\s,;|?*•-]|\. |and)*+|[^.\n=]{0,20}\b(?:or|maybe|perhaps)\b[^.\n=]{0,12}|\.\s+Or\b.{0,12}| to "
 )
