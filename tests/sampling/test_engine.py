@@ -12,7 +12,7 @@ import tiny
 from sapwood.errors import RunError
 from sapwood.model import linear
 from sapwood.model.language_model import LanguageModel
-from sapwood.sampling import choice, tree_batch
+from sapwood.sampling import choice, prefix_cache, tree_batch
 from sapwood.sampling.engine import Engine
 from sapwood.sampling.local import Compute, LocalSampler
 from sapwood.sampling.request import Request, Sampling
@@ -109,6 +109,30 @@ def test_memory_stays_within_the_budget_and_is_given_back():
         engine.step()
     assert 1 < most_rows < 30
     assert engine.batch.cache.tokens == engine.batch._own.positions.numel() == 0
+
+
+def test_joined_copies_of_long_prompts_count_toward_the_budget(monkeypatch):
+    monkeypatch.setitem(prefix_cache.PREFILL_TOKENS, "cpu", 16)
+    monkeypatch.setattr(tree_batch, "WORTH_SHARING", 8)
+    engine = engine_for(ends=(), tokens=400)
+    engine.step([Row(Request((n, *range(60)), Sampling(4), n)) for n in range(8)])
+    batch = engine.batch
+    joined = sum(span.keys_values[0][0].shape[1] for span in batch._spans.values())
+    assert 200 < batch.cache.tokens + joined + batch._own.positions.numel() <= 400
+
+
+def test_flat_rows_keep_to_the_budget_too():
+    model = twins("lfm2")[0]
+    one_token = 2 * 2 * 8 * 4  # Keys and values of one layer: 2 heads of 8 numbers.
+    engine = Engine(model, engine_for(ends=()).codec, 100 * one_token / 2**30)
+    engine.step([Row(Request(tuple(range(20)), Sampling(10), seed)) for seed in range(8)])
+    assert len(engine.batch.rows) == 3
+
+
+def test_the_default_budget_leaves_room_for_the_optimiser(monkeypatch):
+    monkeypatch.setattr("sapwood.sampling.engine.free_bytes", lambda device: 10**7)
+    model = twins()[0]
+    assert Engine(model, None, reserved=6 * 10**6).batch.budget == 10**6 // model.bytes_per_token
 
 
 def test_prefixes_are_computed_once_at_every_depth():

@@ -54,7 +54,8 @@ class LocalPlacement:
 
     def __init__(self, config: Config, codec: Codec, learner: Learner, compute: Compute) -> None:
         self.config, self.codec, self.learner, self.compute = config, codec, learner, compute
-        self.sampler = LocalSampler(Engine(learner.model, codec, config.rollout.memory_gb), compute)
+        reserved = 3 * sum(weight.nbytes for weight in learner.optimiser.originals.values())  # Gradients and moments.
+        self.sampler = LocalSampler(Engine(learner.model, codec, config.rollout.memory_gb, reserved), compute)
         self.flat_reason = learner.model.flat_reason
 
     async def update(self, samples: Sequence[Sample], step: int, steps: int) -> Figures:

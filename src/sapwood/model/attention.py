@@ -8,6 +8,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "sapwood_tree"
+# From here on bf16 cannot tell scores apart that differ by 1. Some layers of Qwen2 go far beyond it.
+LARGEST_BF16_SCORE = 256
 
 KeysValues = list[tuple[Tensor, Tensor]]
 """For each layer, keys and values of shape (key heads, tokens, head size)."""
@@ -34,7 +36,7 @@ class Layout(Protocol):
 
 
 def _attend_by_layout(
-    module: torch.nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -43,13 +45,21 @@ def _attend_by_layout(
     tree_layout: Layout | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if tree_layout is None or attention_mask is not None or options.get("s_aux") is not None:
+    if tree_layout is None:
+        raise UnsupportedAttention("its attention cannot be replaced")
+    if attention_mask is not None or options.get("s_aux") is not None:
         raise UnsupportedAttention("its attention has sinks or a mask of its own")
     _, heads, tokens, size = query.shape
-    query = (query[0] * (size**-0.5 if scaling is None else scaling)).transpose(0, 1).unflatten(1, (key.shape[1], -1))
+    scaling, dtype = size**-0.5 if scaling is None else scaling, value.dtype
+    if not hasattr(module, "attends_in_fp32"):  # Settled by the trial tree, so it is the same in every process.
+        scores = query.reshape(key.shape[1], -1, size).float() @ key[0].float().mT
+        module.attends_in_fp32 = dtype != torch.float32 and bool(scores.abs().max() * scaling > LARGEST_BF16_SCORE)
+    if module.attends_in_fp32:
+        query, key, value = query.float(), key.float(), value.float()
+    query = (query[0] * scaling).transpose(0, 1).unflatten(1, (key.shape[1], -1))
     layer = LayerOptions(options.get("sliding_window"), options.get("softcap"))
     output = tree_layout.attend(query, key[0].transpose(0, 1), value[0].transpose(0, 1), layer)
-    return output.reshape(1, tokens, heads, -1), None
+    return (output.to(dtype) if module.attends_in_fp32 else output).reshape(1, tokens, heads, -1), None
 
 
 def capped_scores(queries: Tensor, keys: Tensor, softcap: float | None) -> Tensor:

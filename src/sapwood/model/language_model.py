@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sapwood.errors import ConfigError
 from sapwood.model.attention import IMPLEMENTATION, KeysValues, LayerOptions, Layout, UnsupportedAttention
 from sapwood.model.linear import speed_up_linears
 from sapwood.model.packing import Pack
 from sapwood.records.prefixes import share_prefixes
 
 TREE_LAYERS = {"full_attention", "sliding_attention"}
+TRIAL_ROWS = [(5, 6, 7, 8, 9, 10), (5, 6, 7, 11, 12, 13)]
 
 
 class LanguageModel:
@@ -30,7 +32,12 @@ class LanguageModel:
         self._linears = speed_up_linears(network)
         with torch.no_grad():
             self.body, self._body_output = self._find_body()
-            self.flat_reason = self._unfit_config() or self._try_tree()
+            first, second = (self.row_hidden_states(torch.tensor(row, device=self.device)) for row in TRIAL_ROWS)
+            if self._differ(first[:3], second[:3]):
+                raise ConfigError(
+                    f"model: in this {type(network).__name__}, tokens see later ones. Use a causal model."
+                )
+            self.flat_reason = self._unfit_config() or self._try_tree(second[3:])
             """Why this model takes flat rows, or None if it takes trees."""
 
     def hidden_states(self, tokens: Tensor, positions: Tensor, layout: Layout) -> Tensor:
@@ -64,13 +71,18 @@ class LanguageModel:
         """The outermost module that the network's `forward` calls for hidden states, and its type of output."""
         calls = []
         hooks = [
-            module.register_forward_hook(lambda called, _, output: calls.append((called, type(output))))
-            for module in {self.network.base_model, self.network.get_decoder()} - {self.network}
+            module.register_forward_hook(lambda called, _, output: calls.append((called, output)))
+            for module in {*self.network.children(), self.network.get_decoder()} - {self.network}
         ]
         self.network(input_ids=torch.ones(1, 2, dtype=torch.long, device=self.device), use_cache=False)
         for hook in hooks:
             hook.remove()
-        return next(call for call in reversed(calls) if hasattr(call[1], "last_hidden_state"))
+        for module, output in reversed(calls):
+            if hasattr(output, "last_hidden_state"):
+                return module, type(output)
+        raise ConfigError(
+            f"model: {type(self.network).__name__} has no decoder whose output its head reads. Use another."
+        )
 
     def _unfit_config(self) -> str | None:
         if others := set(getattr(self.config, "layer_types", None) or ()) - TREE_LAYERS:
@@ -81,25 +93,27 @@ class LanguageModel:
             return "its attention cannot be replaced"
         return None
 
-    def _try_tree(self) -> str | None:
+    def _try_tree(self, expected: Tensor) -> str | None:
         """Switch to tree attention if a small tree then gives what the model gave for a flat row."""
-        rows = [(5, 6, 7, 8, 9, 10), (5, 6, 7, 11, 12, 13)]
-        expected = self.row_hidden_states(torch.tensor(rows[1], device=self.device))[3:].float()
         original = self.network.config._attn_implementation
         self.network.set_attn_implementation(IMPLEMENTATION)
-        probe = _Probe(list(share_prefixes(rows).walk())[1:], [], self.device)
+        probe = _Probe(list(share_prefixes(TRIAL_ROWS).walk())[1:], [], self.device)
         try:
-            found = self.hidden_states(probe.tokens, probe.positions, probe)[6:9].float()
-            if not (found - expected).norm() <= expected.norm() * (1e-3 if self.dtype == torch.float32 else 0.15):
-                raise UnsupportedAttention("its layers carry state along the row")
+            found = self.hidden_states(probe.tokens, probe.positions, probe)[6:9]
             if self._has_window() and not probe.saw_window:
                 raise UnsupportedAttention("it applies its sliding window through a mask")
+            if self._differ(found, expected) or not found.isfinite().all():
+                raise UnsupportedAttention("a trial tree did not give what its rows give")
         except UnsupportedAttention as reason:
             self.network.set_attn_implementation(original)
             return str(reason)
         self.bytes_per_token = sum(part.nbytes for pair in probe.keys_values for part in pair) // probe.size
         self.empty_keys_values = [(keys[:, :0], values[:, :0]) for keys, values in probe.keys_values]
         return None
+
+    def _differ(self, found: Tensor, expected: Tensor) -> bool:
+        tolerance = 1e-3 if self.dtype == torch.float32 else 0.15
+        return bool((found - expected).float().norm() > tolerance * expected.float().norm())
 
     def _has_window(self) -> bool:
         layer_types = getattr(self.config, "layer_types", None)

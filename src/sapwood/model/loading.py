@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sapwood.config.schema import Config
@@ -39,6 +39,8 @@ def load_trainable_model(config: Config) -> tuple[LanguageModel, dict[str, Tenso
     network = load_network(config, dtype if config.train.lora_rank else torch.float32)
     if config.train.lora_rank:
         add_adapter(network, config)
+    elif dtype != torch.float32 and any("inv_freq" not in name for name, _ in network.named_buffers()):
+        _take_buffers(network, load_network(config, dtype))
     originals = {}
     for name, parameter in network.to(device).named_parameters():
         if parameter.requires_grad:
@@ -46,6 +48,12 @@ def load_trainable_model(config: Config) -> tuple[LanguageModel, dict[str, Tenso
             parameter.data = parameter.data.to(dtype)
     keep_freed_memory()
     return LanguageModel(network), originals
+
+
+def _take_buffers(network: Any, source: Any) -> None:
+    """Only the model's own code knows which of its buffers go with the weights' type, and which stay in fp32."""
+    for name, buffer in network.named_buffers():
+        buffer.data = source.get_buffer(name).clone()
 
 
 def export_model(config: Config, weights: Mapping[str, Tensor], codec: Codec, folder: Path) -> None:
@@ -72,8 +80,21 @@ def add_adapter(network: Any, config: Config) -> Any:
 
     rank = config.train.lora_rank or 0
     settings = LoraConfig(
-        r=rank, lora_alpha=config.train.lora_alpha or 2 * rank, target_modules="all-linear", task_type="CAUSAL_LM"
+        r=rank,
+        lora_alpha=config.train.lora_alpha or 2 * rank,
+        target_modules="all-linear",
+        exclude_modules=_unfit_for_adapters(network) or None,
+        task_type="CAUSAL_LM",
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(config.seed)
         return get_peft_model(network, settings)
+
+
+def _unfit_for_adapters(network: Any) -> list[str]:
+    """Mamba's kernels read the weight of its last layer directly, and a router returns more than a product."""
+    modules = dict(network.named_modules())
+    routers = [name for name, one in modules.items() if isinstance(one, nn.Linear) and hasattr(one, "top_k")]
+    return routers + [
+        f"{name}.out_proj" for name, one in modules.items() if hasattr(one, "conv1d") and hasattr(one, "D")
+    ]

@@ -25,17 +25,17 @@ class Tile:
     """(queries, the last keys). Every query sees the keys before those."""
     query_positions: Tensor
     key_positions: Tensor
-    _biases: dict[int | None, Tensor] = field(default_factory=dict)
+    _biases: dict[tuple[int | None, torch.dtype], Tensor] = field(default_factory=dict)
 
     def bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
         """The mask for the last keys. A window is measured in depth, not in rows."""
-        if window not in self._biases:
+        if (window, dtype) not in self._biases:
             visible = self.visible
             if window is not None:
                 visible = pad(visible, (len(self.keys) - visible.shape[1], 0), value=True)
                 visible &= self.query_positions[:, None] - self.key_positions < window
-            self._biases[window] = as_bias(visible, dtype)[:, None]
-        return self._biases[window]
+            self._biases[window, dtype] = as_bias(visible, dtype)[:, None]
+        return self._biases[window, dtype]
 
 
 @dataclass

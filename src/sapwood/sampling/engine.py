@@ -20,10 +20,11 @@ MOST_ROWS = {"cpu": 128, "cuda": 1024}
 
 
 class Engine:
-    def __init__(self, model: LanguageModel, codec: Codec, memory_gb: float | None = None) -> None:
+    def __init__(self, model: LanguageModel, codec: Codec, memory_gb: float | None = None, reserved: int = 0) -> None:
+        """`reserved` bytes of the free memory are yet to be taken by the optimiser."""
         self.model, self.codec = model, codec
-        memory_bytes = int(memory_gb * 2**30) if memory_gb else free_bytes(model.device) // 4
-        self.batch: Batch = FlatBatch(model) if model.flat_reason else TreeBatch(model, memory_bytes)
+        memory_bytes = int(memory_gb * 2**30) if memory_gb else (free_bytes(model.device) - reserved) // 4
+        self.batch: Batch = (FlatBatch if model.flat_reason else TreeBatch)(model, memory_bytes)
         self._waiting: deque[Row] = deque()
         self._most_rows = MOST_ROWS.get(model.device.type, MOST_ROWS["cpu"])
 

@@ -4,6 +4,7 @@ import inspect
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, compress
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from sapwood.model.language_model import LanguageModel
 from sapwood.sampling.row import Row
 
 MOST_ROWS = 64
+CACHE_KEYS = ("cache", "cache_params", "past_key_values")
 
 
 @dataclass
@@ -24,10 +26,22 @@ class _Cohort:
 
 
 class FlatBatch:
-    def __init__(self, model: LanguageModel) -> None:
+    @torch.no_grad()
+    def __init__(self, model: LanguageModel, memory_bytes: int) -> None:
         self.model = model
         parameters = inspect.signature(model.network.forward).parameters
-        self._cache_key = next(name for name in ("cache", "cache_params", "past_key_values") if name in parameters)
+        tokens = torch.arange(5, 9, device=model.device)[None]
+        trial = model.network(tokens, use_cache=True)
+        self._cache_key = next((key for key in CACHE_KEYS if key in parameters and key in trial), None)
+        """None if the model hands out no cache. Its rows are then computed whole for every token."""
+        # Some models need to be told where a cached row goes on. Those that do not count from 0 must not be.
+        self._takes_positions = "position_ids" in parameters and torch.equal(
+            trial.logits, model.network(tokens, use_cache=True, position_ids=tokens - 5).logits
+        )
+        layers = getattr(trial.get(self._cache_key), "layers", ())
+        held = (getattr(layer, part, None) for layer in layers for part in ("keys", "values"))
+        self.bytes_per_token = sum(part.nbytes for part in held if isinstance(part, Tensor)) // tokens.numel()
+        self.budget = memory_bytes // max(self.bytes_per_token, 1)
         self.clear()
 
     def clear(self) -> None:
@@ -39,7 +53,11 @@ class FlatBatch:
         return [row for cohort in self._cohorts for row in cohort.rows if row not in self._finished]
 
     def room_for(self, waiting: Sequence[Row]) -> int:
-        return min(len(waiting), MOST_ROWS - sum(len(cohort.rows) for cohort in self._cohorts))
+        held = [row for cohort in self._cohorts for row in cohort.rows]
+        rows = [*held, *waiting][:MOST_ROWS]
+        longest = max(row.request.sampling.max_new_tokens for row in rows)
+        totals = accumulate(len(row.request.prompt) + longest for row in rows)
+        return max(0, sum(total <= self.budget for total in totals) - len(held))
 
     def admit(self, rows: Sequence[Row]) -> None:
         by_length = defaultdict(list)
@@ -50,13 +68,24 @@ class FlatBatch:
     def next_logits(self) -> Tensor:
         logits = []
         for cohort in self._cohorts:
-            # Not every kind of cache can drop a row, so a finished one repeats its last token until all are done.
-            inputs = [row.request.prompt if cohort.cache is None else (row.last_token,) for row in cohort.rows]
-            tokens = torch.tensor(inputs, device=self.model.device)
-            output = self.model.network(tokens, use_cache=True, logits_to_keep=1, **{self._cache_key: cohort.cache})
-            cohort.cache = output[self._cache_key]
-            logits.append(output.logits[[row not in self._finished for row in cohort.rows], -1])
+            running = [row not in self._finished for row in cohort.rows]
+            if self._cache_key is None:
+                inputs = [(*row.request.prompt, *row.generation.tokens) for row in compress(cohort.rows, running)]
+                tokens = torch.tensor(inputs, device=self.model.device)
+                logits.append(self.model.network(tokens, use_cache=False, logits_to_keep=1).logits[:, -1])
+            else:
+                logits.append(self._step(cohort, self._cache_key)[running, -1])
         return torch.cat(logits)
+
+    def _step(self, cohort: _Cohort, cache_key: str) -> Tensor:
+        # Not every kind of cache can drop a row, so a finished one repeats its last token until all are done.
+        inputs = [row.request.prompt if cohort.cache is None else (row.last_token,) for row in cohort.rows]
+        tokens, given = torch.tensor(inputs, device=self.model.device), {cache_key: cohort.cache}
+        if self._takes_positions and cohort.cache is not None:
+            given["position_ids"] = torch.full_like(tokens, max(row.position for row in cohort.rows))
+        output = self.model.network(tokens, use_cache=True, logits_to_keep=1, **given)
+        cohort.cache = output[cache_key]
+        return output.logits
 
     def remove(self, rows: Sequence[Row]) -> None:
         self._finished.update(rows)

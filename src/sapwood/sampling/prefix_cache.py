@@ -32,7 +32,8 @@ class PrefixCache:
         """Ever put through the model."""
         self._idle_leaves: dict[Block, None] = {}
         self._clock = count(1)
-        self._pass_tokens = PREFILL_TOKENS.get(model.device.type, PREFILL_TOKENS["cpu"])
+        self.block_tokens = PREFILL_TOKENS.get(model.device.type, PREFILL_TOKENS["cpu"])
+        """The most in one block, and in one pass through the model."""
 
     def acquire(self, prompts: Sequence[Tokens]) -> list[Block]:
         """The last block of each prompt, which stays until it is released. Call `prefill` before reading it."""
@@ -51,7 +52,7 @@ class PrefixCache:
         blocks: list[Block] = []
         size = 0
         for block in dict.fromkeys(block for path in paths for block in path if not block.keys_values):
-            if blocks and size + len(block.tokens) > self._pass_tokens:
+            if blocks and size + len(block.tokens) > self.block_tokens:
                 self._compute(blocks)
                 blocks, size = [], 0
             blocks.append(block)
@@ -97,7 +98,7 @@ class PrefixCache:
         while block.stop < len(tokens):
             rest = tokens[block.stop :]
             if (child := block.branches.get(rest[0])) is None:
-                child = block.branches[rest[0]] = Block(rest[: self._pass_tokens], block.stop, block)
+                child = block.branches[rest[0]] = Block(rest[: self.block_tokens], block.stop, block)
                 self.tokens += len(child.tokens)
                 self._idle_leaves.pop(block, None)
             elif (shared := shared_length(child.tokens, rest)) < len(child.tokens):

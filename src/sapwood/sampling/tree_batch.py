@@ -42,11 +42,12 @@ class TreeBatch:
         self._shared: dict[Span, Tensor | None] | None = None
 
     def room_for(self, waiting: Sequence[Row]) -> int:
-        widest, held, previous = self._widest(), self.cache.used_tokens, Tokens()
+        widest, held, previous = self._widest(), self.cache.used_tokens + self._joined_tokens(), Tokens()
         siblings = Counter(row.request.prompt for row in waiting)
         for count, row in enumerate(waiting):
             prompt = row.request.prompt
-            held += len(prompt) - shared_length(prompt, previous)
+            # A prompt of several blocks is held a second time, joined into one span.
+            held += (len(prompt) - shared_length(prompt, previous)) * (1 + (len(prompt) > self.cache.block_tokens))
             widest = max(widest, _copy_limit(prompt, siblings[prompt]) + row.request.sampling.max_new_tokens)
             if held + (len(self.rows) + count + 1) * widest > self.budget:
                 return count
@@ -108,8 +109,16 @@ class TreeBatch:
     def _widest(self) -> int:
         return max((seat.width for seat in self._seats.values()), default=0)
 
+    def _joined_tokens(self) -> int:
+        """In spans that are copies of the cache's blocks."""
+        return sum(
+            span.keys_values[0][0].shape[1]
+            for (last, _), span in self._spans.items()
+            if span.keys_values is not last.keys_values
+        )
+
     def _trim(self, new_rows: int) -> None:
-        self.cache.trim(self.budget - (len(self.rows) + new_rows) * self._widest())
+        self.cache.trim(self.budget - self._joined_tokens() - (len(self.rows) + new_rows) * self._widest())
 
     def _divide(self, leaf: Block, copy_limit: int) -> tuple[list[Span], list[Span], int]:
         """A prompt as the spans to share, the spans to copy, and the tokens in those."""

@@ -1,0 +1,100 @@
+"""Models that are built unlike Llama, from loading through an update to sampling."""
+
+import pytest
+import torch
+
+import flat
+import runs
+import tiny
+from sapwood.errors import ConfigError
+from sapwood.learn.walk import LOGPROB, Path, TreeWalk
+from sapwood.model import packing
+from sapwood.model.codec import Codec
+from sapwood.model.language_model import LanguageModel
+from sapwood.model.loading import load_trainable_model
+from sapwood.sampling import tree_batch
+from sapwood.sampling.engine import Engine
+from sapwood.sampling.request import Request, Sampling
+from sapwood.sampling.row import Row
+
+EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
+# For each family, whether it takes trees, and its settings.
+UNUSUAL = {
+    "mixtral": (True, EXPERTS),
+    "gpt_neox": (True, {}),
+    "phi3": (True, {}),
+    "llama4_text": (False, {**EXPERTS, "head_dim": 8, "intermediate_size_mlp": 32, "attention_chunk_size": 6}),
+    "bamba": (False, {**MAMBA, "attn_layer_indices": [1]}),
+    "falcon_h1": (False, {**MAMBA, "mamba_d_ssm": 64}),
+    "recurrent_gemma": (False, {"block_types": ["recurrent", "attention"], "attention_window_size": 5}),
+    "rwkv": (False, {}),
+    "roberta": (False, {"is_decoder": True, "max_position_embeddings": 512}),
+    "xglm": (False, {"ffn_dim": 64}),
+}
+
+
+def sampled(model, codec):
+    """Paths of different lengths from the engine, and its logprobs for them."""
+    engine = Engine(model, codec)
+    rows = [Row(Request((*range(5, 25), seed % 2), Sampling(4 + 3 * seed), seed)) for seed in range(3)]
+    engine.step(rows)
+    while engine.busy:
+        engine.step()
+    paths = [Path(tokens := (*row.request.prompt, *row.generation.tokens), range(21, len(tokens))) for row in rows]
+    return paths, torch.tensor([logprob for row in rows for logprob in row.generation.logprobs])
+
+
+def trained(model, paths):
+    walk = TreeWalk(model, [paths], 16)
+    for _ in walk.run():
+        walk.scores[:, LOGPROB].sum().backward()
+    return walk.scores[walk.rows[0], LOGPROB].detach()
+
+
+def plain(network, paths):
+    return torch.cat([flat.scores(network, *path)[0] for path in paths]).detach()
+
+
+@pytest.mark.parametrize(("precision", "rank", "tolerance"), [("fp32", 2, 1e-4), ("bf16", None, 0.05)])
+@pytest.mark.parametrize("family", UNUSUAL)
+def test_sampler_and_trainer_give_the_models_logprobs(family, precision, rank, tolerance, tmp_path):
+    takes_trees, settings = UNUSUAL[family]
+    folder = tiny.save(tmp_path, family, **settings)
+    config = runs.trainer(folder, "unused", precision=precision, train={"lora_rank": rank}).config
+    model, _ = load_trainable_model(config)
+    assert (model.flat_reason is None) == takes_trees
+    paths, logprobs = sampled(model, Codec(config))
+    expected = plain(tiny.model(family, **settings), paths)
+    assert flat.relative_error(logprobs, expected) < tolerance
+    assert flat.relative_error(trained(model, paths), expected) < tolerance
+
+
+def test_a_model_that_sees_later_tokens_is_refused():
+    with pytest.raises(ConfigError, match="Use a causal model"):
+        LanguageModel(tiny.model("bert"))
+
+
+@pytest.mark.parametrize("fused_on", [(), ("cpu",)])
+def test_huge_attention_scores_are_not_rounded_to_bf16(fused_on, tiny_model, monkeypatch):
+    """As in Qwen2, a bias adds thousands to every score of one layer, where bf16 counts in steps of 32."""
+    monkeypatch.setattr(packing, "FUSED_ON", fused_on)
+    monkeypatch.setattr(tree_batch, "WORTH_SHARING", 30)
+
+    def network():
+        made = tiny.model("qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e12})
+        attention = made.model.layers[0].self_attn
+        for projection in (attention.q_proj, attention.k_proj):
+            projection.weight.data[7::8], projection.bias.data[7::8] = 0, 128
+        return made
+
+    fused = network().bfloat16()
+    fused.set_attn_implementation("sdpa")  # As it is loaded. This kernel keeps its scores in fp32.
+    model = LanguageModel(fused)
+    assert model.flat_reason is None
+    paths, logprobs = sampled(model, Codec(runs.trainer(tiny_model, "unused").config))
+    expected = plain(network(), paths)
+    assert flat.relative_error(plain(network().bfloat16(), paths), expected) > 0.05
+    assert flat.relative_error(logprobs, expected) < 0.01
+    assert flat.relative_error(trained(model, paths), expected) < 0.01
+    assert [layer.self_attn.attends_in_fp32 for layer in model.body.layers] == [True, False]
