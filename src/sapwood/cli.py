@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
+import gc
 import json
 import sys
 from enum import StrEnum
@@ -139,6 +140,7 @@ def processor(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # The default collects over and over while torch is imported and rows are read.
     try:
         app()
     except SapwoodError as error:
