@@ -130,3 +130,12 @@ def test_an_operators_own_failure_names_the_row(remote):
     rows = [*questions("a", "b"), {"question": "c"}, *questions("d")]
     with pytest.raises(ConfigError, match="row 3: specified_numeric_field_filter failed"):
         curate(remote.tasks(rows, [{"specified_numeric_field_filter": {"field_key": "n"}}]))
+
+
+@pytest.mark.parametrize(("recipe", "kept"), [({}, ["cat", "dog"]), ({"text_keys": "instruction"}, ["cat"])])
+def test_an_instruction_is_read_with_its_input_unless_the_recipe_names_it(remote, recipe, kept):
+    rows = [{"instruction": "Translate.", "input": word, "output": "?"} for word in ("cat", "dog", "cat")]
+    report = curate(remote.tasks(rows, ["text_length_filter", "document_deduplicator"], recipe, **IN_ORDER))
+    assert remote.output(report, "input") == kept
+    assert set(remote.output(report, "instruction")) == {"Translate."}
+    assert report.stats["text_len"].max == len("Translate." if recipe else "Translate.\n\ncat")

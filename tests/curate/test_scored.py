@@ -194,3 +194,10 @@ def test_a_model_cannot_put_code_or_an_endpoint_in_a_recipe_and_gets_three_tries
     with pytest.raises(RunError, match=r"writer wrote no valid recipe .*3 tries: .* has no 'model_params'"):
         curate(project.tasks(rows(1), None, **SENTENCE))
     assert len(model.requests) == 3
+
+
+def test_the_model_and_the_ranking_read_an_instruction_with_its_input(project, model):
+    inputs = ["rate 1", "rate 1", "rate 5 and nothing like the others"]
+    given = [{"Instruction": "Solve.", "Input": text, "Output": "A"} for text in inputs]
+    report = curate(project.tasks(given, [DIFFICULTY], priority_weights={"diversity": 1}))
+    assert scores(project, report) == [1.0, 0.2, 0.2]

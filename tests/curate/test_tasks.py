@@ -306,3 +306,8 @@ def test_a_trial_finds_an_unreadable_row_past_those_that_it_takes(project):
         file.write('{"question": \n')
     with pytest.raises(DataError, match=r"raw\.jsonl, row 51"):
         curate(config, limit=5)
+
+
+def test_columns_that_differ_only_in_case_are_named(project):
+    with pytest.raises(DataError, match="row 1, answer: could be 'Answer' or 'ANSWER'"):
+        curate(project.tasks([{"question": "q", "Answer": "1", "ANSWER": "2"}], []))

@@ -9,8 +9,10 @@ from sapwood.config.curate import FormatConfig, InputBuffer, TaskPipelineConfig
 from sapwood.config.data import DataConfig, SourceConfig
 from sapwood.curate.rows import STATS, Row
 from sapwood.data import read_rows
-from sapwood.data.columns import Keys, filled_cells
+from sapwood.data.columns import NAMES, Keys, filled_cells, normal
+from sapwood.data.rows import BadRow
 from sapwood.errors import DataError
+from sapwood.records import Origin
 
 ROLES = ("prompt_key", "response_key", "messages_key", "chosen_key", "rejected_key")
 
@@ -25,12 +27,15 @@ class Inputs:
         self._limit = limit
         self.counts = {buffer.path: 0 for buffer in self._buffers}
         # Opening every input now means that a misspelt one is found before the first is paid for.
-        first = [_first_row(buffer) for buffer in self._buffers][0]  # noqa: RUF015
+        origin, first = [_first_row(buffer) for buffer in self._buffers][0]  # noqa: RUF015
         in_data = {"prompt_key": data.prompt_key, "response_key": data.response_key or data.answer_key}
         own = {role: in_data.get(role) or name for role, name in named_columns(self._buffers[0].format).items()}
         self.named = own | named_columns(settings.format)
         """The columns that the pipeline's settings name, as the output has them."""
-        cells = {part: cell.field for part, cell in filled_cells(first, Keys()).items()}
+        try:
+            cells = {part: cell.field for part, cell in filled_cells(first, Keys()).items()}
+        except BadRow as problem:
+            raise DataError(f"{origin}{problem}") from None
         conversation = self.named.get("messages_key") or data.messages_key
         recognised = {
             "prompt_key": conversation or cells.get("prompt") or cells.get("messages"),
@@ -42,6 +47,10 @@ class Inputs:
         prompt_key, response_key = self._columns.get("prompt_key", "prompt"), self._columns.get("response_key")
         self.input_keys = [prompt_key, response_key] if response_key else [prompt_key]
         self.text_key = "text" if "text" in first else prompt_key
+        self.sequels: dict[str, str] = {}
+        if normal(prompt_key) == "instruction" and not (data.prompt_key or "prompt_key" in self.named):
+            columns = (column for name in NAMES["context"] for column in first if normal(column) == name)
+            self.sequels[prompt_key] = next(columns, "input")
 
     def __iter__(self) -> Iterator[Row]:
         """A trial takes the first rows of each input, and reads the rest only to find those that cannot be read."""
@@ -83,7 +92,7 @@ def _source(buffer: InputBuffer) -> SourceConfig:
     return SourceConfig(path=buffer.path, split=buffer.split, subset=buffer.subset_name)
 
 
-def _first_row(buffer: InputBuffer) -> dict[str, object]:
-    for _, row in read_rows(_source(buffer)):
-        return row
+def _first_row(buffer: InputBuffer) -> tuple[Origin, dict[str, object]]:
+    for first in read_rows(_source(buffer)):
+        return first
     raise DataError(f"{buffer.path} has no rows. Remove it from input_buffers.")

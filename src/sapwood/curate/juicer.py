@@ -97,6 +97,9 @@ class JuicerOperator(Operator):
         except Exception as error:
             raise ConfigError(f"{name}: {error}") from error
         self._key: str = self._op.text_key
+        # A column that the recipe names is read alone, as by `dj-process`, and so is one that is written back.
+        alone = context.text_key_is_given or "text_key" in given or name == "document_line_deduplicator"
+        self._text: Callable[[Row, str], str] = Row.text if alone else context.text
         # An operator declares neither whether it reads text nor which stats it computes, but its code shows both.
         own = takewhile(lambda ancestor: ancestor.__module__ != "data_juicer.ops.base_op", kind.__mro__)
         source = "".join(map(inspect.getsource, own))
@@ -143,7 +146,9 @@ class RowByRow(JuicerOperator):
 
 class Filter(RowByRow):
     def _samples(self, batch: list[Row]) -> Samples:
-        return [row.sample | {self._key: row.text(self._key)} if self._reads_text else row.sample for row in batch]
+        if not self._reads_text:
+            return [row.sample for row in batch]
+        return [row.sample | {self._key: self._text(row, self._key)} for row in batch]
 
     def _apply(self, samples: Samples) -> list[tuple[dict[str, Any], bool]]:
         if self._op.is_batched_op():
@@ -198,7 +203,7 @@ class ExactDeduplicator(JuicerOperator):
             seen.execute("CREATE TABLE hashes (hash TEXT PRIMARY KEY) WITHOUT ROWID")
             seen.execute("PRAGMA cache_size = -16000")
             for row in rows:
-                key = compute_hash({self._key: row.text(self._key)})["__dj__hash"]
+                key = compute_hash({self._key: self._text(row, self._key)})["__dj__hash"]
                 if not seen.execute("INSERT OR IGNORE INTO hashes VALUES (?)", (key,)).rowcount:
                     row.dropped = "it repeats an earlier row"
                 yield row
@@ -223,7 +228,7 @@ class WholeDataset(JuicerOperator):
             keys = [{key: row.stats if key == STATS else row.value(key) for key in roots} for row in batch]
             chosen = self._op._process(from_dict(_columns(keys) | {_INDEX: range(len(batch))}))
             return [batch[index].sample | {_INDEX: index} for index in chosen[_INDEX]]
-        texts = [row.text(self._key) for row in batch]
+        texts = [self._text(row, self._key) for row in batch]
         hashes = [self._op._compute_hash({self._key: text, _INDEX: index}) for index, text in enumerate(texts)]
         kept, _ = self._op._process(from_dict(_columns(hashes)))
         return [

@@ -84,7 +84,7 @@ class PreferenceLabels(Operator):
                 yield self._labelled(row, votes.get(self._task(row)["key"]))
 
     def _task(self, row: Row) -> dict[str, str]:
-        task = {name: row.text(key) for name, key in self._shown.items()}
+        task = {name: self.context.text(row, key) for name, key in self._shown.items()}
         return task | {"key": hashlib.sha256(json.dumps(task).encode()).hexdigest()[:32]}
 
     def _collect(self, spool: Spool, wanted: set[str]) -> dict[str, Votes]:

@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from sapwood.config.base import Section
 from sapwood.config.load import validate
 from sapwood.config.schema import Config
-from sapwood.curate.rows import Row, batches
+from sapwood.curate.rows import Row, as_text, batches
 from sapwood.curate.stats import is_number
 from sapwood.curate.workers import Workers
 from sapwood.data import to_task
@@ -35,6 +35,9 @@ class Context:
     """The prompt's column and the reply's, which scoring models read by default."""
     text_key: str
     """The column that text operators read by default."""
+    text_key_is_given: bool = False
+    sequels: dict[str, str] = field(default_factory=dict)
+    """For a prompt in two columns, such as Alpaca's `instruction` and `input`, the second by the first."""
     experiences: bool = False
     trial: bool = False
     pass_rates: PassRates | None = None
@@ -47,6 +50,14 @@ class Context:
     rows_read: int = 0
     resources: ExitStack = field(default_factory=ExitStack)
     warnings: list[str] = field(default_factory=list)
+
+    def text(self, row: Row, key: str) -> str:
+        """A column's text, and for the prompt all that the policy would be asked."""
+        return row.text(key) + self.sequel(row.data, key)
+
+    def sequel(self, columns: dict[str, Any], key: str) -> str:
+        text = as_text(columns.get(self.sequels[key])) if key in self.sequels else ""
+        return f"\n\n{text}" if text.strip() else ""
 
     def counting(self, rows: Iterable[Row]) -> Iterator[Row]:
         for row in rows:

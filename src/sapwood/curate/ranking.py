@@ -15,6 +15,7 @@ from sapwood.curate.report import Spread
 from sapwood.curate.rows import Row, Spool, as_text, batches
 from sapwood.curate.stats import StatColumns, spread
 from sapwood.data.columns import Keys, filled_cells
+from sapwood.data.rows import BadRow
 from sapwood.errors import ConfigError, DataError, suggestion
 from sapwood.store import RunStore
 
@@ -41,8 +42,7 @@ class Ranking(Operator):
         self._settings = settings
         self._weights = DEFAULT_WEIGHTS if settings.priority_weights is None else settings.priority_weights
         self._stat_weights = stat_weights
-        self._key = context.input_keys[0]
-        self._uses = earlier_uses(settings.usage_from, self._key)
+        self._uses = earlier_uses(settings.usage_from, context)
         self.kept = 0
         self.spreads: dict[str, Spread] = {}
         ranked = [stat for stats in FACTOR_STATS.values() for stat in stats]
@@ -77,7 +77,7 @@ class Ranking(Operator):
             for row in batch:
                 uses = _number(row, "consumed_cnt")
                 if self._uses:
-                    uses = (uses or 0) + self._uses[prompt_text(row.data, self._key)]
+                    uses = (uses or 0) + self._uses[prompt_text(row.data, self.context)]
                 if uses is not None:
                     row.stats["consumed_cnt"] = uses
                 stats.add(row.stats | {"priority": _number(row, "priority")})
@@ -93,7 +93,7 @@ class Ranking(Operator):
         return stats
 
     def _prompts(self, batch: list[Row]) -> list[str]:
-        return [prompt_text(row.data, self._key) for row in batch]
+        return [prompt_text(row.data, self.context) for row in batch]
 
 
 def _number(row: Row, column: str) -> float | None:
@@ -154,15 +154,18 @@ def _windows(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     return (hashed >> np.uint64(64 - BUCKET_BITS)).view(np.int64), sizes - WINDOW_BYTES + 1
 
 
-def prompt_text(row: dict[str, object], key: str) -> str:
-    if key in row:
-        return as_text(row[key])
-    cells = filled_cells(row, Keys(prompt=key)) if "." in key else filled_cells(row, Keys())
+def prompt_text(row: dict[str, object], context: Context) -> str:
+    if (key := context.input_keys[0]) in row:
+        return as_text(row[key]) + context.sequel(row, key)
+    try:
+        cells = filled_cells(row, Keys(prompt=key) if "." in key else Keys())
+    except BadRow:  # Training names such a row.
+        cells = {}
     cell = cells.get("prompt") or cells.get("messages")
     return as_text(cell.value if cell else row)
 
 
-def earlier_uses(runs: Sequence[Path], key: str) -> Counter[str]:
+def earlier_uses(runs: Sequence[Path], context: Context) -> Counter[str]:
     """How many steps of these runs trained on each prompt."""
     uses: Counter[str] = Counter()
     for run in runs:
@@ -170,5 +173,5 @@ def earlier_uses(runs: Sequence[Path], key: str) -> Counter[str]:
             raise ConfigError(f"data_processor.task_pipeline.usage_from: {run} has no run.db. Name a run's output.")
         with RunStore(run / "run.db", read_only=True) as store:
             for group, steps in store.history():
-                uses[prompt_text(group.task.row, key)] += len(steps)
+                uses[prompt_text(group.task.row, context)] += len(steps)
     return uses

@@ -68,6 +68,7 @@ def build(recipe: Recipe, context: Context, path: Path | None = None) -> list[Op
     context.resources.callback(context.workers.close)
     if keys := recipe.text_keys:
         context.text_key = keys if isinstance(keys, str) else keys[0]
+        context.text_key_is_given = True
         if not isinstance(keys, str) and keys[1:]:
             context.warn(f"{place}only the first of text_keys is read. Give an operator another with text_key.")
     if recipe.model_extra:

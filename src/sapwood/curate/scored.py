@@ -124,9 +124,10 @@ class ScoredFilter(ScoreFilter):
 
     def run(self, rows: Iterable[Row]) -> Iterator[Row]:
         counter = Counter(self.name)
+        text = self.context.text if [key for _, key in self._fields] == self.context.input_keys else Row.text
         for batch in batches(rows):
             # A row that lacks a column stops the batch before any of it is paid for.
-            questions = [self._settings.render((name, row.text(key)) for name, key in self._fields) for row in batch]
+            questions = [self._settings.render((name, text(row, key)) for name, key in self._fields) for row in batch]
             for row in self._calls.map(self._score, batch, questions):
                 if not self.context.experiences:
                     counter.advance()
