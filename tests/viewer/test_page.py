@@ -140,10 +140,12 @@ def test_control_runs_are_drawn_and_compared(page, view, tmp_path):
         rows = [{"step": n, "env_steps": 256 * n, "episode_return": scale * n, "step_seconds": 1} for n in (1, 2, 3)]
         add_steps(tmp_path / name, *rows)
         (tmp_path / name / "config.yaml").write_text(f"output: {name}\ncontrol: {{env: CartPole-v1, policy: {name}}}")
+    (tmp_path / "lstm/evals.jsonl").write_text('{"step": 2, "episode_return": 7}\n')
     page.goto(view(tmp_path / "lstm", tmp_path / "gru"))
     expect(page.locator("header nav a")).to_have_text(["Overview", "Metrics", "Time", "Compare"])
     page.locator(".u-over").first.hover()
     expect(page.locator("figcaption").first).to_have_text("Episode returnenvironment step 51220")
+    expect(page.locator("figcaption").nth(1)).to_have_text("Evaluation returnenvironment step 5127")
     page.get_by_label("run").select_option("gru")
     expect(page.locator(".heading").first).to_contain_text("CartPole-v1 · gru")
     click(page, "Compare")
@@ -176,3 +178,29 @@ def test_only_this_machine_or_a_token_gets_in(page, view, tmp_path):
         assert client.get(f"{guarded}/api/runs").status_code == 401
     page.goto(f"{guarded}/?token=letmein")
     expect(page.locator("figcaption").first).to_have_text("Reward0.5")
+
+
+def test_a_list_shows_how_a_long_reply_ends_and_which_of_a_pair_was_chosen(page, view, tmp_path):
+    add_steps(tmp_path, {"step": 1, "loss": 0.7, "pair_accuracy": 0.5, "kl": 0.0})
+    pair = stored.group(0, [("Let me think.\n" * 99 + "So it is 42.", None), ("No.", None)])
+    for item in pair.items:
+        item.uid.env = "demonstration"
+    with RunStore(tmp_path / "run.db") as store:
+        store.record_batch(1, [pair])
+    page.goto(view(tmp_path))
+    expect(page.locator("h3")).to_have_text(["Loss", "Pairs in the right order"])
+    expect(page.locator(".score")).to_have_text(["Chosen", "Rejected"])
+    expect(page.get_by_text("So it is 42.")).to_be_in_viewport(ratio=0.99)
+    click(page, "Metrics")
+    expect(page.locator("h3")).to_have_text(["loss", "pair_accuracy"])
+
+
+def test_a_reply_shows_what_shaped_it_and_only_the_advantages_that_are_trained(page, view, run):
+    group = stored.search(0)
+    group.items[0].advantage = 9.0
+    group.items[0].judger.extra_info["stats"] = {"brevity": 0.5, "record": {}}
+    with RunStore(run / "run.db") as store:
+        store.save([group])
+    page.goto(view(run) + "/#group?key=1")
+    expect(page.locator(".answer").first).to_contain_text("brevity 0.5")
+    expect(page.locator(".answer").first.get_by_text("advantage")).to_have_text(["advantage 0", "advantage +0.75"])

@@ -5,7 +5,7 @@ from typing import Any
 
 from sapwood.monitor.viewer.curves import thinned
 from sapwood.monitor.viewer.spelling import Speller
-from sapwood.records import Group, Item
+from sapwood.records import Group, Ids, Item
 from sapwood.store.reading import Reader, weight_versions, why_left_out
 
 
@@ -40,12 +40,20 @@ def group(reader: Reader, key: int, speller: Speller) -> dict[str, Any] | None:
     }
 
 
+def role(uid: Ids, siblings: int) -> str | None:
+    """What a reply from a dataset is, since it has no reward to show."""
+    if uid.env != "demonstration":
+        return None
+    return ("Chosen", "Rejected")[uid.observation_id] if siblings > 1 else "Given"
+
+
 def _item(group: Group, item: Item, steps: list[int]) -> dict[str, Any]:
     replies = (message for message in item.agent.messages if message.get("role") == "assistant")
     calls = ([call.get("function", call).get("name") for call in reply.get("tool_calls") or []] for reply in replies)
+    by_turn = item.agent.turns and all(turn.advantage is not None for turn in item.agent.turns)
     return {
         "observation": item.uid.observation_id,
-        "from_data": item.uid.env == "demonstration",
+        "role": role(item.uid, len(group.items)),
         "response": item.rollout.response,
         "finish_reason": item.rollout.finish_reason,
         "leaves": [leaf.id for leaf in item.rollout.leaves],
@@ -53,7 +61,7 @@ def _item(group: Group, item: Item, steps: list[int]) -> dict[str, Any]:
         "versions": weight_versions(item),
         "reward": item.reward,
         "judger": vars(item.judger),
-        "advantage": item.advantage,
+        "advantage": None if by_turn else item.advantage,
         "left_out": why_left_out(group, item, steps),
         "retry_times": item.retry_times,
         "turns": [

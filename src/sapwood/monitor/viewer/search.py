@@ -9,12 +9,14 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from sapwood.records import GroupState
+from sapwood.monitor.viewer.rollouts import role
+from sapwood.records import GroupState, Ids
 from sapwood.store.encoding import loads, message_text
 
 SECONDS = 0.25
 REPLIES_LISTED = 16
 EXCERPT = 320
+ENDING = 24
 
 Whole = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 
@@ -145,16 +147,20 @@ def _listed(db: Connection, key: int, positions: list[int | None], pattern: re.P
     )
     replies = _named(
         db,
-        """SELECT position, reward, advantage, left_out, finish_reason, tokens, turns, response, transcript
+        """SELECT position, reward, advantage, left_out, finish_reason, tokens, turns, response, transcript,
+        CASE WHEN reward IS NULL THEN replies.record END AS record
         FROM items JOIN replies USING (key, position)
         WHERE key = ? AND position IN (SELECT value FROM json_each(?)) ORDER BY reward DESC, position LIMIT ?""",
         *(key, json.dumps(positions), REPLIES_LISTED),
     )
     for reply in replies:
-        transcript = reply.pop("transcript")
-        reply["response"] = _excerpt(
-            transcript if transcript and pattern.search(transcript) else reply["response"], pattern
-        )
+        transcript, record = reply.pop("transcript"), reply.pop("record")
+        reply["role"] = record and role(Ids(**loads(record)["uid"]), group["size"])
+        text = transcript if transcript and pattern.search(transcript) else reply["response"]
+        # Siblings often start alike, and the answer is at the end. A search shows its match instead.
+        cut = -ENDING if len(text) > 2 * ENDING and not pattern.pattern else len(text)
+        parts = (*_excerpt(text[:cut], pattern), text[cut:])
+        *reply["response"], reply["ending"] = (re.sub(r"\s+", " ", part) for part in parts)
     # What comes before a prompt's last message is usually the same in every row.
     prompt = loads(group.pop("task"))["prompt"]
     question = message_text(prompt[-1:] if isinstance(prompt, list) else prompt)

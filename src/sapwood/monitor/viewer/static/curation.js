@@ -1,6 +1,7 @@
 // What the task pipeline kept and dropped.
 
-import { bar, chip, duration, empty, figures, get, h, heading, number, percent, styled, table, whole } from "./dom.js";
+import { bar, chip, duration, empty, figures, fileName, get, h, heading, styled, table } from "./dom.js";
+import { number, percent, whole } from "./dom.js";
 
 function histogram([name, { histogram: counts, min, median, max, missing }]) {
   const highest = Math.max(1, ...counts),
@@ -34,7 +35,12 @@ export async function curation({ run }) {
   const { operators, rounds, stats } = report;
   const examples = (title, field) => {
     const rows = operators.flatMap((operator) =>
-      operator[field].map(({ origin, reason, text }) => [h("code", operator.name), origin, reason, h(".text", text)]),
+      operator[field].map(({ origin, reason, text }) => [
+        h("code", operator.name),
+        h("span", { title: origin }, fileName(origin)),
+        reason,
+        h(".text", text),
+      ]),
     );
     return rows.length > 0 && [heading(title), table(["Operator", "Row", "Reason", "Text"], rows)];
   };

@@ -11,13 +11,14 @@ const TITLES = {
   value_loss: "Value loss",
   explained_variance: "Explained variance",
   loss: "Loss",
+  pair_accuracy: "Pairs in the right order",
   kl: "KL divergence",
   no_signal: "Groups with equal rewards",
   entropy: "Entropy",
   reply_length: "Reply length, in tokens",
   step_seconds: "Time for a step",
 };
-const SHARES = /^(accuracy|pass@|clip_share|cut_off|no_signal|unparsed|judge_failures\/)/;
+const SHARES = /^(accuracy|pair_accuracy|pass@|clip_share|cut_off|no_signal|unparsed|judge_failures\/)/;
 const formatOf = (name) => (name.endsWith("_seconds") ? duration : SHARES.test(name) ? percent : number);
 const names = (curves, pattern = /./) =>
   Object.keys(curves.points).filter((name) => pattern.test(name) && name !== "step" && name !== "env_steps");
@@ -37,6 +38,9 @@ async function load(run) {
   derive("sampled_tokens_per_second", ["sampled_tokens", "step_seconds"], (tokens, seconds) => tokens / seconds);
   derive("trained_tokens_per_second", ["trained_tokens", "step_seconds"], (tokens, seconds) => tokens / seconds);
   derive("tree_saving", ["tree_tokens", "flat_tokens"], (tree, flat) => 1 - tree / flat);
+  // Without a reference model the column holds zeros, which are no measurement.
+  if (!total.kl) delete points.kl;
+  if (control) evals.points.env_steps = evals.points.step?.map((step) => (step * last.env_steps) / last.step);
   const x = control ? "env_steps" : "step";
   return { metrics, evals, control, x, unit: control ? "environment step" : "step" };
 }
@@ -88,12 +92,12 @@ function headline({ metrics, evals, control }, settings) {
         ? `${titleOf(goal)}, last ${whole(course.steps)} ${control ? "updates" : "steps"}`
         : titleOf(goal),
       number(course.last),
-      `from ${number(course.first)}`,
+      metrics.rows > 1 && `from ${number(course.first)}`,
     ],
     evals.points.accuracy && [
       "Evaluation accuracy",
       percent(evals.last.accuracy),
-      `from ${percent(evals.points.accuracy[0])}`,
+      evals.rows > 1 ? `from ${percent(evals.points.accuracy[0])}` : `at step ${whole(evals.last.step)}`,
     ],
     total.step_seconds && [
       "Time in steps",
@@ -116,23 +120,25 @@ function describe({ model, control, train }) {
 
 export async function overview({ run, runs }) {
   const [curves, settings] = await Promise.all([load(run), get(`runs/${run}/settings`)]);
-  const { metrics, evals, control } = curves;
+  const { metrics, evals, control, x, unit } = curves;
   const newest = { limit: 4, state: "answered", split: metrics.rows ? "train" : "" };
   const latest = runs[run].has_rollouts && (await get(`runs/${run}/groups`, newest).catch((error) => ({ error })));
   const throughput = ["sampled", "trained"].filter((verb) => metrics.total[`${verb}_tokens`]);
-  const measuresKl = settings.train?.kl_coef !== 0 || metrics.total.kl;
   const charts = control
     ? [
         single(curves, "episode_return"),
-        chart("Evaluation return", [
-          { ...line(evals, "episode_return"), low: evals.points.return_min, high: evals.points.return_max },
-        ]),
+        chart(
+          "Evaluation return",
+          [{ ...line(evals, "episode_return", "", x), low: evals.points.return_min, high: evals.points.return_max }],
+          { unit },
+        ),
         ...["episode_length", "entropy", "value_loss", "explained_variance"].map((name) => single(curves, name)),
       ]
     : [
         chart("Reward", rewardLines(metrics)) ?? single(curves, "loss"),
         evaluation(evals) ?? (metrics.points.reward && single(curves, "loss")),
-        ...[measuresKl ? "kl" : "no_signal", "entropy", "reply_length"].map((name) => single(curves, name)),
+        single(curves, "pair_accuracy"),
+        ...[metrics.points.kl ? "kl" : "no_signal", "entropy", "reply_length"].map((name) => single(curves, name)),
         chart(
           "Tokens a second",
           throughput.map((verb) => line(metrics, `${verb}_tokens_per_second`, verb)),
@@ -155,13 +161,13 @@ export async function overview({ run, runs }) {
 
 export async function everyMetric({ run }) {
   const curves = await load(run);
-  const { metrics, evals } = curves;
+  const { metrics, evals, x, unit } = curves;
   if (!metrics.rows && !evals.rows) return empty("No step has finished yet.");
   return [
     heading("Training", metrics.stride > 1 && h("span.faint", `Each point is the mean of ${metrics.stride} steps.`)),
     grid(names(metrics).map((name) => single(curves, name, name))),
     evals.rows > 0 && heading("Evaluation"),
-    grid(names(evals).map((name) => chart(name, [line(evals, name)], { format: formatOf(name) }))),
+    grid(names(evals).map((name) => chart(name, [line(evals, name, "", x)], { unit, format: formatOf(name) }))),
   ];
 }
 
@@ -209,10 +215,13 @@ export async function time({ run }) {
   ];
 }
 
+const asSetting = (value) =>
+  typeof value === "number" && value && Math.abs(value) < 1e-3 ? value.toExponential() : asText(value);
+
 const flattened = (value, path = []) =>
   value && typeof value === "object" && Object.keys(value).length
     ? Object.entries(value).flatMap(([key, part]) => flattened(part, [...path, key]))
-    : [[path.join("."), asText(value)]];
+    : [[path.join("."), asSetting(value)]];
 
 export async function compare({ runs }) {
   const [curves, configs] = await Promise.all([
@@ -220,13 +229,13 @@ export async function compare({ runs }) {
     Promise.all(runs.map((_, run) => get(`runs/${run}/settings`))),
   ]);
   const together = (file, name, title) => {
-    const x = file === "metrics" && curves.every(({ control }) => control) ? "env_steps" : "step";
+    const x = curves.every(({ control }) => control) ? "env_steps" : "step";
     const lines = curves.map((one, run) => line(one[file], name, runs[run].name, x));
     return chart(title, lines, { unit: x === "step" ? "step" : curves[0].unit, format: formatOf(name) });
   };
   const judges = new Set(curves.flatMap(({ metrics }) => names(metrics, /^reward\//)));
   const [goals, others] = [
-    ["reward", "episode_return"],
+    ["reward", "episode_return", "pair_accuracy"],
     ["kl", "entropy", "reply_length", "loss", "step_seconds"],
   ];
   const settings = configs.map((config) => new Map(flattened(config).filter(([key]) => key && key !== "output")));

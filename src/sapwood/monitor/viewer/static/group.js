@@ -45,9 +45,7 @@ function replyCard(item, group, byId) {
     "article.card.answer",
     h(
       ".meta",
-      item.from_data
-        ? h("b", group.items.length > 1 ? ["Chosen", "Rejected"][item.observation] : "From the data")
-        : h("strong", { title: "Reward" }, number(item.reward)),
+      item.role ? h("b", item.role) : h("strong", { title: "Reward" }, number(item.reward)),
       item.advantage != null && chip(`advantage ${signed(item.advantage)}`, toneOf(item.advantage)),
       endingChip(item.finish_reason),
       h("small.push", `Reply ${item.observation}`),
@@ -61,6 +59,9 @@ function replyCard(item, group, byId) {
         ),
       ),
       shaped != null && chip(`before shaping ${number(weighted)}`),
+      Object.entries(item.judger.extra_info.stats ?? {}).map(
+        ([stat, value]) => typeof value === "number" && chip(`${stat} ${number(value)}`, "info"),
+      ),
     ),
     item.left_out && h("p.reason", `Left out: ${item.left_out}`),
     Object.entries(errors).map(([judge, error]) => h("p.reason", `${judge} failed: ${error}`)),

@@ -50,14 +50,17 @@ export function groupCard(group, most = Infinity) {
       h(
         "a.reply",
         { href },
-        h(
-          `b.score.${toneOf(reply.advantage)}`,
-          { title: `Reward. The advantage is ${signed(reply.advantage)}.` },
-          number(reply.reward),
-        ),
+        reply.role
+          ? h("span.score.role.faint", reply.role)
+          : h(
+              `b.score.${toneOf(reply.advantage)}`,
+              { title: `Reward. The advantage is ${signed(reply.advantage)}.` },
+              number(reply.reward),
+            ),
         h(
           "span.excerpt",
-          reply.response.some((part) => part.trim()) ? excerpt(reply.response) : h("i.faint", "no text"),
+          reply.response.some((part) => part.trim()) ? h("span", excerpt(reply.response)) : h("i.faint", "no text"),
+          reply.ending && h("span", reply.ending),
         ),
         reply.left_out && chip(`left out: ${reply.left_out}`, "warn", reply.left_out),
         endingChip(reply.finish_reason),

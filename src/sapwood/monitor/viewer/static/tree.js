@@ -67,7 +67,7 @@ export function tree({ nodes, items }) {
         ?.map((item) =>
           h(
             ".meta.ending",
-            `Reply ${item.observation}`,
+            item.role ?? `Reply ${item.observation}`,
             spread("reward", [item.reward], number),
             spread("advantage", [item.advantage], signed, true),
             endingChip(item.finish_reason),
