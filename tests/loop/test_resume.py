@@ -262,3 +262,13 @@ def test_a_tokenizer_that_cannot_be_written_gives_no_traceback(tiny_model, tmp_p
     tokenizer = Tokenizer.from_file(f"{tiny_model}/tokenizer.json")
     with pytest.raises(RunError, match="Cannot write"), replacing(tmp_path / "tokenizer") as draft:
         tokenizer.save(str(draft / "absent" / "tokenizer.json"))
+
+
+def test_a_secret_among_a_judges_arguments_is_not_saved(tiny_model, tmp_path):
+    async def judge(completion, token, scale):
+        return len(completion) * scale * (token == "swordfish")
+
+    runs.trainer(tiny_model, tmp_path, judges=[{"use": judge, "args": {"token": "swordfish", "scale": 2}}]).fit(ROWS)
+    assert all(column(tmp_path, "reward"))
+    assert "scale: 2" in (tmp_path / "config.yaml").read_text()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()]

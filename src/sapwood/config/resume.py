@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 
 from sapwood.atomic import replacing
 from sapwood.config.schema import Config
+from sapwood.config.secrets import without_secrets
 from sapwood.errors import ConfigError
 
 SETTINGS, FINGERPRINTS = "config.yaml", "fingerprints.json"
@@ -83,7 +84,10 @@ def save_config(config: Config, rows: Mapping[str, str] | None = None) -> None:
 
 def resolved(config: Config) -> dict[str, Any]:
     """Every setting as plain data, with secrets hidden."""
-    return config.model_dump(mode="json", fallback=lambda value: type(value).__name__)
+    settings = config.model_dump(mode="json", fallback=lambda value: type(value).__name__)
+    for judge in settings["judges"]:
+        judge["args"] = without_secrets(judge["args"])
+    return settings
 
 
 def _flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

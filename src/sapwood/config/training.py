@@ -134,7 +134,7 @@ class TrainConfig(Section):
     """Leave out demonstrations and pairs that are longer than this, and count them. None is ever cut."""
     lora_rank: PositiveInt | None = None
     """Train a LoRA adapter of this rank on every linear layer, and not the whole model."""
-    lora_alpha: PositiveFloat | None = None
+    lora_alpha: PositiveInt | None = None
     """LoRA's scale. By default twice the rank."""
     tokens_per_pass: PositiveInt | None = None
     """Tokens in one forward and backward pass. It bounds memory and leaves the gradient as it is."""

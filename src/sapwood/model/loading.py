@@ -18,7 +18,7 @@ def load_network(config: Config, dtype: torch.dtype) -> Any:
     """On the CPU. Only safetensors are read, because a pickle can run code."""
     with reading_model(config.model):
         network = AutoModelForCausalLM.from_pretrained(
-            config.model, dtype=dtype, use_safetensors=True, trust_remote_code=config.trust_remote_code
+            str(config.model), dtype=dtype, use_safetensors=True, trust_remote_code=config.trust_remote_code
         )
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # The default kernel has no soft cap.

@@ -88,5 +88,5 @@ def _finish(draft: _Draft, rows: Mapping[Segment, int], first_row: int, device: 
     keys, key_positions = pad(keys, (0, extra_keys)), pad(key_positions, (0, extra_keys))
     segment, start, _ = draft.pieces[0]
     first_query = rows[segment] + start - first_row
-    tensors = (tensor.to(device) for tensor in (keys, visible, query_positions, key_positions))
-    return Tile(slice(first_query, first_query + draft.queries), *tensors)
+    queries = slice(first_query, first_query + draft.queries)
+    return Tile(queries, keys.to(device), visible.to(device), query_positions.to(device), key_positions.to(device))

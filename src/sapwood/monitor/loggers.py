@@ -1,6 +1,5 @@
 """The loggers' interface, and the thread that keeps each of them out of training's way."""
 
-import re
 from collections.abc import Callable, Sequence
 from heapq import merge
 from itertools import islice, takewhile
@@ -12,6 +11,7 @@ from sapwood.config.base import code_name
 from sapwood.config.code import load_code
 from sapwood.config.resume import resolved
 from sapwood.config.schema import Config
+from sapwood.config.secrets import without_secrets
 from sapwood.errors import ConfigError
 from sapwood.monitor.history import METRICS, Row, read_history
 from sapwood.records import Group, Item
@@ -25,9 +25,6 @@ BACKLOG = 10_000
 CLOSE_SECONDS = 60.0
 """How long a logger may hold up the end of a run."""
 SAMPLE_CHARACTERS = 8000
-SECRET_NAME = re.compile(r"(key|token|secret|passw(or)?d|auth(orization)?|credentials?)$", re.I)
-COLUMN_NAME = re.compile(r"(prompt|answer|response|chosen|rejected|messages|reward|stats)_key")
-URL_SECRETS = re.compile(r"(?<=://)[^/\s]*@|\?[^\s=]+=\S*")
 
 
 class Logger:
@@ -69,20 +66,6 @@ def check(config: Config) -> dict[str, type[Logger]]:
 def public_settings(config: Config) -> dict[str, Any]:
     """The config without its keys, also those that a judge's arguments or an address hold as plain text."""
     return without_secrets(resolved(config))
-
-
-def without_secrets(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: "***" if _is_secret(str(key), entry) else without_secrets(entry) for key, entry in value.items()}
-    if isinstance(value, list):
-        return [without_secrets(entry) for entry in value]
-    return URL_SECRETS.sub("", value) if isinstance(value, str) and "://" in value else value
-
-
-def _is_secret(key: str, value: Any) -> bool:
-    if key in ("env", "headers") and isinstance(value, dict):
-        return bool(value)
-    return isinstance(value, str | list | dict) and bool(SECRET_NAME.search(key)) and not COLUMN_NAME.fullmatch(key)
 
 
 def sample_table(groups: Sequence[Group], count: int) -> list[Row]:

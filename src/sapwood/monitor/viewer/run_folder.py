@@ -8,9 +8,9 @@ from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
 
+from sapwood.config.secrets import without_secrets
 from sapwood.errors import ConfigError, DataError
 from sapwood.monitor.history import EVALS, METRICS
-from sapwood.monitor.loggers import without_secrets
 from sapwood.monitor.viewer.curves import CurveFile
 from sapwood.monitor.viewer.spelling import Speller
 from sapwood.store import RunStore
