@@ -35,6 +35,7 @@ from sapwood.sampling.local import Compute, LocalSampler
 from sapwood.sampling.request import derive_seed
 
 LEAVES, TURNS = 16, 4
+COMPUTE = Compute()  # As in a run, one thread does all of the model's work.
 PROJECT = Path(__file__).resolve().parents[1] / "src/sapwood"
 SYSTEM = """You are a careful engineer who works in a shell, inside a copy of a Python package. Look before you change \
 anything, keep each command's output short, and never guess at what a file holds. When you know the answer, say it in \
@@ -61,7 +62,7 @@ class ScriptedEngine(Engine):
 
 class ScriptedSampler(LocalSampler):
     def __init__(self, model, codec, config):
-        super().__init__(ScriptedEngine(model, codec), Compute())
+        super().__init__(ScriptedEngine(model, codec), COMPUTE)
         self.engine.scripts, self.codec, self.flat = {}, codec, config.agent.search is None
         self.leaves = {derive_seed(config.seed, "train", 0, leaf, 0): leaf for leaf in range(LEAVES)}
         self.asked = Counter()
@@ -109,11 +110,12 @@ async def step(config, codec, learner, advantages, times):
     for leaf, sample in enumerate(samples if side == "flat" else ()):
         sample.paths = [TokenPath(apart(path.tokens, leaf), path.trained) for path in sample.paths]
     learner.model.weights_will_change()
-    learner.backward(samples, objective := learner.objective(samples, own_version=0))
+    await COMPUTE(learner.optimiser.allocate)
+    await COMPUTE(learner.backward, samples, objective := learner.objective(samples, own_version=0))
     paused = time.perf_counter()
-    gradient = torch.cat([part.flatten() for part in learner.optimiser.gradients()])
+    gradient = await COMPUTE(torch.cat, [part.flatten() for part in learner.optimiser.gradients()])
     resumed = time.perf_counter()
-    learner.optimiser.step(0.0)  # All of the work, and the weights stay for the other side.
+    await COMPUTE(learner.optimiser.step, 0.0)  # All of the work, and the weights stay for the other side.
     update = paused - sampled + time.perf_counter() - resumed
     times[side].append((sampled - start, update, sampled - start + update, objective.sums["tree_tokens"]))
     if side == "flat" and len(times[side]) == 1:
@@ -133,7 +135,7 @@ async def main(arguments, output):
         "rollout": {"group_size": LEAVES, "max_new_tokens": 128},
     }
     tree = validate(Config, settings)
-    codec, learner = Codec(tree), Learner(tree)
+    codec, learner = Codec(tree), await COMPUTE(Learner, tree)
     learner.model.network.get_input_embeddings().register_forward_pre_hook(lambda _, given: given[0] % ALIAS)
     times, advantages = defaultdict(list), {}
     await step(tree, codec, learner, advantages, times)  # A process's first step pays for its memory, on either side.

@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from sapwood.errors import ConfigError
+from sapwood.errors import ConfigError, RunError
 from sapwood.sandbox import Sandbox, SandboxError, SandboxFileError, snapshot, workspace
 
 pytestmark = pytest.mark.anyio
@@ -168,7 +168,7 @@ async def test_a_failed_save_keeps_the_one_before(tmp_path, monkeypatch):
         await box.save(tmp_path)
         await box.write("turn", "2")
         monkeypatch.setattr(snapshot, "pack", fill_the_disk)
-        with pytest.raises(OSError, match="No space"):
+        with pytest.raises(RunError, match="No space"):
             await box.save(tmp_path)
     async with Sandbox(restore=tmp_path) as box:
         assert await box.read("turn") == "1"

@@ -87,6 +87,8 @@ def resolved(config: Config) -> dict[str, Any]:
     settings = config.model_dump(mode="json", fallback=lambda value: type(value).__name__)
     for judge in settings["judges"]:
         judge["args"] = without_secrets(judge["args"])
+    if sandbox := (settings["agent"] or {}).get("sandbox"):
+        sandbox["env"] = without_secrets(sandbox["env"])
     return settings
 
 
