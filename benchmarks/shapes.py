@@ -25,7 +25,8 @@ SHAPES = {
 
 def rows_for(name, data):
     if name == "long-replies":
-        return [{"prompt": "Write a long story in ten chapters, with ten paragraphs in each chapter."}]
+        request = "Write a long story in ten chapters, with ten paragraphs in each chapter."
+        return [{"prompt": [{"role": "user", "content": request}]}]
     return gsm8k_rows(data, 20 if name == "long-prompts" else 0, 32)
 
 
