@@ -1,6 +1,7 @@
 """What a run prints: a live display in a terminal, and plain lines anywhere else."""
 
 import math
+import re
 from datetime import timedelta
 from time import monotonic
 
@@ -31,6 +32,8 @@ FIGURES = {
     "step_seconds": ("s/step", "{:.2f}"),
 }
 
+DETAIL = re.compile(r"^(step|rows|sampled_tokens|unparsed)$|^accuracy|/|_(low|high)$")
+
 
 def printable(text: str) -> str:
     """Control characters are spelt out, so that text cannot steer the terminal."""
@@ -38,11 +41,12 @@ def printable(text: str) -> str:
 
 
 def describe_evaluation(row: Row) -> str:
+    """The main figures. The rest are in `evals.jsonl`."""
     accuracy = [f"accuracy {_accuracy(row)}"] if row.get("accuracy") is not None else []
     others = (
-        f"{key} {value:.1%}" if key.startswith("pass@") else f"{key} {value:.4g}"
+        f"{key} {value:.1%}" if key.startswith(("pass@", "best_of", "cut_off")) else f"{key} {value:.4g}"
         for key, value in row.items()
-        if isinstance(value, int | float) and key != "step" and not key.startswith("accuracy")
+        if isinstance(value, int | float) and not DETAIL.search(key) and (value or key != "unscored")
     )
     return f"Evaluation {_when(row)}: {', '.join([*accuracy, *others])}"
 
