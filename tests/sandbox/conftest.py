@@ -1,3 +1,4 @@
+import gc
 import shutil
 import tempfile
 from pathlib import Path
@@ -14,6 +15,14 @@ def anyio_backend():
 def needs_bubblewrap():
     if not shutil.which("bwrap"):
         pytest.skip("needs bubblewrap")
+
+
+@pytest.fixture(autouse=True)
+def without_the_garbage_collector():
+    """Otherwise it would clear, now and then, a folder that a reference cycle keeps."""
+    gc.disable()
+    yield
+    gc.enable()
 
 
 @pytest.fixture(params=[True, False], ids=["layers", "copies"])

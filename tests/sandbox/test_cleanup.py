@@ -88,12 +88,12 @@ async def test_a_failed_fork_leaves_nothing_and_the_parent_works(project, scratc
     async with Sandbox(project, copy_on_write=copy_on_write) as box:
         await box.write("a", "text")
         before = set(scratch.glob("*/*"))
-        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="No space") as kept:
             patch.setattr(layers, "write", fill_the_disk)
             await box.fork()
         assert set(scratch.glob("*/*")) == before
         assert await box.read("a") == "text"
-    assert not list(scratch.iterdir())
+    assert kept.tb and not list(scratch.iterdir())
 
 
 @pytest.mark.parametrize("script", [None, "echo 'No permissions to create new namespace' >&2; exit 1"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -32,6 +33,18 @@ def open_here(config: SandboxConfig, restore: Path | None, name: str) -> Backend
 
         return Container.open(config, restore, name)
     return Bubblewrap.open(config, restore)
+
+
+def _without_lingering(work: Callable[[], T]) -> T:
+    """A layer lasts as long as anything refers to it, which the frames of an error would do."""
+    try:
+        return work()
+    except BaseException as error:
+        cause: BaseException | None = error
+        while cause:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        raise
 
 
 class Sandbox:
@@ -175,7 +188,7 @@ class Sandbox:
 
     async def _in_thread(self, work: Callable[[], T], cancelled: Event) -> T:
         """Await blocking work. If the caller is cancelled, tell the work and wait until it has wound up."""
-        job = self._thread.submit(work)
+        job = self._thread.submit(_without_lingering, work)
         future = asyncio.wrap_future(job)
         try:
             await asyncio.wait([future])
