@@ -32,15 +32,20 @@ def load_model(config: Config) -> LanguageModel:
     return LanguageModel(load_network(config, choose_dtype(config.precision, device)).requires_grad_(False).to(device))
 
 
-def load_trainable_model(config: Config) -> tuple[LanguageModel, dict[str, Tensor]]:
-    """The model in the precision it computes in, and the fp32 originals of the weights to train."""
-    device = choose_device(config.device)
-    dtype = choose_dtype(config.precision, device)
+def load_trainable_network(config: Config, dtype: torch.dtype) -> Any:
+    """On the CPU, and ready to compute in `dtype`, except that the weights to train are in fp32."""
     network = load_network(config, dtype if config.train.lora_rank else torch.float32)
     if config.train.lora_rank:
         add_adapter(network, config)
     elif dtype != torch.float32 and any("inv_freq" not in name for name, _ in network.named_buffers()):
         _take_buffers(network, load_network(config, dtype))
+    return network
+
+
+def load_trainable_model(config: Config) -> tuple[LanguageModel, dict[str, Tensor]]:
+    """The model in the precision it computes in, and the fp32 originals of the weights to train."""
+    device = choose_device(config.device)
+    network = load_trainable_network(config, dtype := choose_dtype(config.precision, device))
     originals = {}
     for name, parameter in network.to(device).named_parameters():
         if parameter.requires_grad:
