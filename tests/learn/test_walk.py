@@ -12,7 +12,7 @@ import flat
 import tiny
 from sapwood.learn.passes import plan_passes
 from sapwood.learn.walk import ENTROPY, LOGPROB, Path, TreeWalk
-from sapwood.model import linear, packing, scores, tiles
+from sapwood.model import flex, linear, packing, scores, tiles
 from sapwood.model.language_model import LanguageModel
 from sapwood.records.prefixes import share_prefixes
 
@@ -88,10 +88,11 @@ def test_long_segments_span_many_tiles_and_pieces(family, monkeypatch):
     assert max(compare(*twins(family), [[path] for path in random_paths(3, longest=300)], 400)) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gemma3_text"])
-def test_the_fused_kernel_agrees(family, monkeypatch):
+@pytest.mark.parametrize("family", TREE_FAMILIES)
+def test_the_fused_kernels_blocks_give_the_same(family, monkeypatch):
     monkeypatch.setattr(packing, "FUSED_ON", ("cpu",))
-    assert max(compare(*twins(family), [[path] for path in random_paths(4, longest=90)], 100)) < TOLERANCE
+    monkeypatch.setattr(flex, "_compiled", lambda: flat.block_attention)
+    assert max(compare(*twins(family), [[path] for path in random_paths(3, longest=300)], 400)) < TOLERANCE
 
 
 def test_onednn_layers_agree(monkeypatch):
@@ -104,7 +105,9 @@ def test_onednn_layers_agree(monkeypatch):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_a_tree_equals_flat_rows_on_a_gpu(family):
     model, plain = LanguageModel(tiny.model(family).cuda()), tiny.model(family).cuda()
-    assert max(compare(model, plain, [[path] for path in random_paths(6, longest=90)], 100)) < TOLERANCE
+    assert (model.flat_reason is None) == (family in TREE_FAMILIES)
+    for budget in (100, 400, 2000):
+        assert max(compare(model, plain, [[path] for path in random_paths(3, longest=300)], budget)) < TOLERANCE
 
 
 @pytest.mark.parametrize(

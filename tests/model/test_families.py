@@ -8,7 +8,7 @@ import runs
 import tiny
 from sapwood.errors import ConfigError
 from sapwood.learn.walk import LOGPROB, Path, TreeWalk
-from sapwood.model import packing
+from sapwood.model import flex, packing
 from sapwood.model.codec import Codec
 from sapwood.model.language_model import LanguageModel
 from sapwood.model.loading import load_trainable_model
@@ -79,6 +79,7 @@ def test_a_model_that_sees_later_tokens_is_refused():
 def test_huge_attention_scores_are_not_rounded_to_bf16(fused_on, tiny_model, monkeypatch):
     """As in Qwen2, a bias adds thousands to every score of one layer, where bf16 counts in steps of 32."""
     monkeypatch.setattr(packing, "FUSED_ON", fused_on)
+    monkeypatch.setattr(flex, "_compiled", lambda: flat.block_attention)
     monkeypatch.setattr(tree_batch, "WORTH_SHARING", 30)
 
     def network():

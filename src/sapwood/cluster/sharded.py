@@ -28,7 +28,7 @@ from sapwood.learn.samples import Sample
 from sapwood.learn.walk import TreeWalk, _Pass
 from sapwood.model.hardware import choose_device, choose_dtype, keep_freed_memory
 from sapwood.model.language_model import LanguageModel
-from sapwood.model.loading import add_adapter, load_network
+from sapwood.model.loading import load_network, load_trainable_network
 from sapwood.model.packing import Pack
 from sapwood.records.prefixes import Segment
 
@@ -85,7 +85,7 @@ class ShardedModel(LanguageModel):
                 self._filler_loss.backward(retain_graph=True)
 
     def _filler(self) -> Tensor:
-        pack = Pack([Segment((0, 0), 0)], [], self.device)
+        pack = Pack([Segment((0, 0), 0)], [], self.device, fuse=False)  # A compiled graph goes backward only once.
         if self.flat_reason:
             return 0 * self.whole(lambda: self.row_hidden_states(pack.tokens)).sum()
         return 0 * self.whole(lambda: self.hidden_states(pack.tokens, pack.positions, pack)).sum()
@@ -123,10 +123,14 @@ class ShardedOptimiser(Optimiser):
         rows = {name: originals[name].detach().requires_grad_() for name in self._sharded}
         super().__init__({**parameters, **rows}, originals, train)
 
-    def gradients(self) -> list[Tensor]:
+    def allocate(self) -> None:
+        """FSDP2 adds to the very gradients that Adam reads and clears."""
         for name, parameter in self._sharded.items():
-            if isinstance(parameter.grad, DTensor):
-                self.originals[name].grad, parameter.grad = parameter.grad.to_local(), None
+            gradient: Any = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            parameter.grad, self.originals[name].grad = gradient, gradient.to_local()
+        super().allocate()
+
+    def gradients(self) -> list[Tensor]:
         gradients = super().gradients()
         add_up(gradient for name, gradient in zip(self.originals, gradients) if name not in self._sharded)
         return gradients
@@ -168,9 +172,7 @@ class ShardedLearner(ReplicatedLearner):
 
     def load_trainable(self, config: Config) -> tuple[LanguageModel, dict[str, Tensor]]:
         dtype = choose_dtype(config.precision, device := choose_device(config.device))
-        network = load_network(config, dtype if config.train.lora_rank else torch.float32)
-        if config.train.lora_rank:
-            add_adapter(network, config)
+        network = load_trainable_network(config, dtype)
         keep_freed_memory()
         self._reference_model = model = ShardedModel(network, device, dtype)
         trained = ((name, one) for name, one in network.named_parameters() if one.requires_grad)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from sapwood.model.attention import KeysValues, LayerOptions, capped_scores
+from sapwood.model.flex import FlexTree
 from sapwood.model.tiles import Tile, cut_tiles
 from sapwood.records.prefixes import Segment
 
@@ -27,7 +28,9 @@ class Computed:
 class Pack:
     """Each segment attends to itself and its ancestors, which come earlier in `segments` or are in `past`."""
 
-    def __init__(self, segments: Sequence[Segment], past: Sequence[Computed], device: torch.device) -> None:
+    def __init__(
+        self, segments: Sequence[Segment], past: Sequence[Computed], device: torch.device, fuse: bool = True
+    ) -> None:
         self.past = past
         self.keys_values: KeysValues = []
         tokens = torch.tensor([token for segment in segments for token in segment.tokens])
@@ -35,17 +38,16 @@ class Pack:
         self.size = len(tokens)
         self.tokens, self.positions = padded(tokens).to(device), padded(positions).to(device)
         rows = first_rows([*(segment for computed in past for segment in computed.segments), *segments])
-        self.tiles = cut_tiles(segments, rows, device)
-        self.fused = device.type in FUSED_ON
+        self.fused = FlexTree(list(rows), self.size, device) if fuse and device.type in FUSED_ON else None
+        self.tiles = [] if self.fused else cut_tiles(segments, rows, device)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, options: LayerOptions) -> Tensor:
         own = key[: self.size].transpose(0, 1).contiguous(), value[: self.size].transpose(0, 1).contiguous()
         earlier = [computed.keys_values[len(self.keys_values)] for computed in self.past]
         self.keys_values.append(own)
         keys, values = (torch.cat(parts, dim=1) for parts in zip(*earlier, own)) if earlier else own
-        if self.fused and not options.softcap:
-            tiles = [_fused(query, keys, values, tile, options.window) for tile in self.tiles]
-            return torch.cat([*tiles, tiles[0].new_zeros(len(query) - self.size, *tiles[0].shape[1:])])
+        if self.fused:
+            return self.fused.attend(query, keys, values, options)
         return _TiledAttention.apply(query, keys, values, self.tiles, options)
 
 
@@ -58,15 +60,6 @@ def first_rows(segments: Iterable[Segment]) -> dict[Segment, int]:
     """Where each segment starts when they are laid end to end."""
     segments = list(segments)
     return dict(zip(segments, accumulate((len(segment.tokens) for segment in segments), initial=0)))
-
-
-def _fused(query: Tensor, keys: Tensor, values: Tensor, tile: Tile, window: int | None) -> Tensor:
-    """One tile on the device's fused kernel, which takes a mask but not grouped heads along with it."""
-    queries = query[tile.queries].permute(1, 2, 0, 3)
-    keys, values = (part[:, None, tile.keys].expand(-1, queries.shape[1], -1, -1) for part in (keys, values))
-    bias = tile.bias(window, query.dtype)[: queries.shape[2], 0]
-    bias = pad(bias, (len(tile.keys) - bias.shape[1], 0))
-    return scaled_dot_product_attention(queries, keys, values, bias, scale=1.0).permute(2, 0, 1, 3)
 
 
 class _TiledAttention(torch.autograd.Function):

@@ -11,7 +11,7 @@ from sapwood.model.attention import as_bias
 from sapwood.records.prefixes import Segment
 
 # Most queries in a tile, and the wasted query-key pairs that cost as much as one more tile.
-TILE_LIMITS = {"cpu": (128, 8_000), "cuda": (2048, 2_000_000)}
+TILE_LIMITS = 128, 8_000
 ROUND_QUERIES, ROUND_KEYS = 16, 32
 
 
@@ -49,7 +49,7 @@ class _Draft:
 
 def cut_tiles(segments: Sequence[Segment], rows: Mapping[Segment, int], device: torch.device) -> list[Tile]:
     """`rows` gives the first key row of every segment and of every ancestor."""
-    most_queries, worth_a_tile = TILE_LIMITS.get(device.type, TILE_LIMITS["cpu"])
+    most_queries, worth_a_tile = TILE_LIMITS
     drafts = [_Draft()]
     for segment in segments:
         ancestors = {ancestor: len(ancestor.tokens) for ancestor in segment.ancestors()}
