@@ -1,11 +1,13 @@
 """What every section of the config is made of."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PlainSerializer, ValidationInfo
 from pydantic import model_validator as validator
+from pydantic.fields import FieldInfo
 
 from sapwood.errors import suggestion
 
@@ -17,25 +19,54 @@ class Section(BaseModel):
 
     @validator(mode="before")
     @classmethod
-    def _refuse_unknown_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict) and cls.model_config["extra"] == "forbid":
-            known = cls.model_fields
+    def _as_meant(cls, given: Any) -> Any:
+        """A section with nothing under it has its defaults, and a choice such as `GRPO` may have any letter case."""
+        if not isinstance(given, dict):
+            return given
+        known = cls.model_fields
+        if cls.model_config["extra"] == "forbid":
             unknown = [f"unknown key {key!r}. {suggestion(str(key), known)}" for key in given if key not in known]
             if unknown:
                 raise ValueError("\n".join(unknown))
-        return given
+        return {
+            key: as_choice(value, choices_of(known[key])) if key in known and isinstance(value, str) else value
+            for key, value in given.items()
+            if not (value is None and key in known and known[key].default_factory)
+        }
+
+
+def parts_of(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from parts_of(argument)
+
+
+def choices_of(field: FieldInfo) -> list[Any]:
+    return [choice for part in parts_of(field.annotation) if get_origin(part) is Literal for choice in get_args(part)]
+
+
+def as_choice(given: Any, choices: Sequence[Any]) -> Any:
+    """The choice that `given` spells in any letter case, or else `given`."""
+    return (
+        given if given in choices else next((one for one in choices if str(one).lower() == str(given).lower()), given)
+    )
+
+
+def listed(given: Any) -> Any:
+    """Where a list is expected, one entry needs no brackets around it."""
+    return [given] if isinstance(given, str | dict) or callable(given) else given
 
 
 def _beside_config(path: str | Path, info: ValidationInfo) -> Path:
     folder = (info.context or {}).get("folder", Path.cwd())
-    return (folder / Path(path).expanduser()).resolve()
+    return (folder / os.path.expanduser(path)).resolve()  # noqa: PTH111 (Path's raises for an unknown user)
 
 
 def _path_or_hub_name(name: Any, info: ValidationInfo) -> Any:
     if not isinstance(name, str | Path):
         return name
     path = _beside_config(name, info)
-    return str(path) if path.exists() else str(name)
+    return str(path) if os.path.exists(path) else str(name)  # noqa: PTH110 (Path's raises for a long name)
 
 
 def _locate_code(reference: Any, info: ValidationInfo) -> Any:

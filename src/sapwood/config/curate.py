@@ -5,22 +5,13 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, model_validator
 
 from sapwood.config.base import LocalPath, PathOrHubName, Section
+from sapwood.config.data import ColumnKeys
 
 Factor = Literal["difficulty", "quality", "diversity", "usage_frequency"]
 DEFAULT_WEIGHTS: dict[Factor, float] = {"difficulty": -0.7, "quality": 1.0, "diversity": 0.8, "usage_frequency": -0.5}
 
 
-class FormatConfig(Section):
-    prompt_key: str | None = None
-    """The column of the prompt. By default it is recognised, as in `data`."""
-    response_key: str | None = None
-    """The column of the answer or the reply."""
-    messages_key: str | None = None
-    """The column of a whole conversation."""
-    chosen_key: str | None = None
-    """The column of a pair's better reply."""
-    rejected_key: str | None = None
-    """The column of a pair's worse reply."""
+class FormatConfig(ColumnKeys):
     reward_key: str | None = None
     """The name under which an experience's recipe sees its reward. By default `reward`."""
     prompt_type: Literal["messages", "plaintext", "chatpair"] | None = None

@@ -9,11 +9,13 @@ from typing import Annotated, Any, Self
 from pydantic import (
     BeforeValidator,
     Discriminator,
+    Field,
     PositiveFloat,
     PositiveInt,
     Tag,
     TypeAdapter,
     ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -44,21 +46,24 @@ def _locate(name: Any, info: ValidationInfo) -> Any:
 DataPath = Annotated[str, BeforeValidator(_locate)]
 
 
-class LayoutConfig(Section):
-    """How rows are read. A key is a column's name in any letter case, or a dotted path such as `extra_info.answer`."""
+class ColumnKeys(Section):
+    """A key is a column's name in any letter case, or a dotted path such as `extra_info.answer`."""
 
     prompt_key: str | None = None
     """The column with the prompt. Like the other keys, it is only needed where the layout is not recognised."""
-    answer_key: str | None = None
-    """The column with the answer that judges compare with, or a list of accepted answers."""
     response_key: str | None = None
-    """The column with a reply to imitate."""
+    """The column with a reply to imitate or, in a pipeline's `format`, with the answer."""
+    messages_key: str | None = None
+    """The column with a whole conversation."""
     chosen_key: str | None = None
     """The column with the better reply of a pair."""
     rejected_key: str | None = None
     """The column with the worse reply of a pair."""
-    messages_key: str | None = None
-    """The column with a whole conversation."""
+
+
+class LayoutConfig(ColumnKeys):
+    answer_key: str | None = None
+    """The column with the answer that judges compare with, or a list of accepted answers."""
     system_prompt: str | None = None
     """A system message for every row that has none of its own."""
 
@@ -114,9 +119,17 @@ class DataConfig(LayoutConfig):
     """Draw the rows in a new random order in each epoch."""
     chat_template: bool = True
     """Put a plain-text prompt through the model's chat template, if it has one. Off, the model continues the text."""
-    template_arguments: dict[str, Any] = {}  # noqa: RUF012
+    template_arguments: dict[str, Any] = Field(default_factory=dict)
     """Extra arguments for the chat template, such as `enable_thinking: false`."""
     reply_prefix: str = ""
     """Text that every reply is made to start with. It is not trained."""
     max_prompt_tokens: PositiveInt | None = None
     """Leave out rows with a longer prompt, and count them."""
+
+    @field_validator("template_arguments")
+    @classmethod
+    def _thinking_is_a_switch(cls, arguments: dict[str, Any]) -> dict[str, Any]:
+        """To a template, the text `no` would be true."""
+        if isinstance(switch := arguments.get("enable_thinking"), str):
+            return arguments | {"enable_thinking": TypeAdapter(bool).validate_python(switch)}
+        return arguments

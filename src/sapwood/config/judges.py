@@ -15,11 +15,7 @@ from pydantic import (
     model_validator,
 )
 
-from sapwood.config.base import Code, Section
-
-
-def _as_list(given: Any) -> Any:
-    return [given] if isinstance(given, str | dict) or callable(given) else given
+from sapwood.config.base import Code, Section, listed
 
 
 class JudgeConfig(Section):
@@ -37,7 +33,7 @@ class JudgeConfig(Section):
     """The score's factor in the reward. Weights are not normalised."""
     args: dict[str, Any] = Field(default_factory=dict)
     """Fixed keyword arguments for the function, or further fields to send to `url`."""
-    data_source: Annotated[list[str], BeforeValidator(_as_list)] = Field(default_factory=list)
+    data_source: Annotated[list[str], BeforeValidator(listed)] = Field(default_factory=list)
     """The values of a row's `data_source` that this judge serves. `*` stands for any text."""
     whole_group: bool | None = None
     """Call it once for a group, with TRL's arguments. By default its parameters decide."""
@@ -108,5 +104,5 @@ def with_names(judges: Sequence[JudgeConfig]) -> list[JudgeConfig]:
     return [judge.model_copy(update={"name": name}) for judge, name in zip(judges, chosen)]
 
 
-Judges = Annotated[list[JudgeConfig], BeforeValidator(_as_list), AfterValidator(with_names)]
+Judges = Annotated[list[JudgeConfig], BeforeValidator(listed), AfterValidator(with_names)]
 """The whole section. One judge needs no list around it."""

@@ -1,17 +1,21 @@
 """From a YAML file and `key.path=value` overrides to a checked config."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from ruamel.yaml import YAML, YAMLError
 
 from sapwood.config.schema import Config
+from sapwood.config.secrets import without_secrets
+from sapwood.config.yaml_text import parse_yaml
 from sapwood.errors import ConfigError
 
 MAX_CONFIG_BYTES = 1 << 20
 Model = TypeVar("Model", bound=BaseModel)
+_YAML_VALUE = re.compile(r"""~?|[-+]?[\w.][\w.+-]*|[\[{"'].*""", re.DOTALL)
 
 
 def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
@@ -30,36 +34,39 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> Config:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
-    """A YAML 1.2 mapping, in which `1e-5` is a number and `no` is text."""
     try:
-        if path.stat().st_size > MAX_CONFIG_BYTES:
-            raise ConfigError(f"{path}: a config may have {MAX_CONFIG_BYTES:,} bytes at most. Is this a data file?")
-        settings = YAML(typ="safe").load(path)
-    except OSError as error:
-        raise ConfigError(f"{path}: {error.strerror}.") from error
-    except (YAMLError, RecursionError) as error:
-        raise ConfigError(f"{path} is not valid YAML: {error}") from error
+        with path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+        if len(content) > MAX_CONFIG_BYTES:
+            raise ValueError(f"a config may have {MAX_CONFIG_BYTES:,} bytes at most. Is this a data file?")
+        settings = parse_yaml(content)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"{path}: {f'{error.strerror}.' if isinstance(error, OSError) else error}") from error
     if not isinstance(settings, dict):
         raise ConfigError(f"{path}: expected settings as 'key: value' lines.")
     return settings
 
 
 def apply_override(settings: dict[str, Any], override: str) -> None:
+    """The value is YAML if it is one word or starts with a bracket or a quote. Other text stays as it was typed."""
     key, equals, text = override.partition("=")
-    if not equals:
+    if not (key and equals):
         raise ConfigError(f"{override!r}: write an override as key.path=value, such as train.steps=20.")
-    *parents, last = key.split(".")
+    try:
+        value = parse_yaml(text) if _YAML_VALUE.fullmatch(text) else text
+    except ValueError as error:
+        raise ConfigError(f"{key}: {error}") from None
+    *parents, last = key.strip().split(".")
     section: Any = settings
     try:
         for name in parents:
-            if isinstance(section, dict) and section.get(name) is None:
-                section[name] = {}
-            section = section[int(name) if isinstance(section, list) else name]
-        section[int(last) if isinstance(section, list) else last] = YAML(typ="safe").load(text)
+            place = int(name) if isinstance(section, list) else name
+            inner = section.get(place) if isinstance(section, dict) else section[place]
+            section[place] = {} if inner is None else copy(inner)  # An alias may share it with another section.
+            section = section[place]
+        section[int(last) if isinstance(section, list) else last] = value
     except (LookupError, TypeError, ValueError) as error:
-        raise ConfigError(f"{override!r}: the config has no section or list entry {key!r}.") from error
-    except YAMLError as error:
-        raise ConfigError(f"{override!r}: the value is not valid YAML. Put it in quotes.") from error
+        raise ConfigError(f"{key}: the config has no section or list entry of that name.") from error
 
 
 def validate(schema: type[Model], settings: Mapping[str, Any], folder: Path | None = None, place: str = "") -> Model:
@@ -83,6 +90,11 @@ def _problems(error: ValidationError) -> Iterator[str]:
         key = ".".join(str(part) for part in detail["loc"] if isinstance(part, int) or part.isidentifier())
         message = detail["msg"].removeprefix("Value error, ")
         if detail["type"] not in ("value_error", "missing"):
-            message += "." if key.endswith(("api_key", "token")) else f", not {detail['input']!r:.80}."
+            (shown,) = without_secrets({key: detail["input"]}).values()
+            message += f", not {shown!r:.80}."
+            if detail["type"] in ("string_type", "path_type") and isinstance(shown, int | float | list):
+                message += " If that is meant as text, put it in quotes."
+            elif shown == "None":
+                message += " For no value, write null."
         for line in message.splitlines():
             yield f"{key}: {line}" if key else line

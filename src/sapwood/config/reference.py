@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Iterator
-from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
+from sapwood.config.base import choices_of, parts_of
 from sapwood.config.schema import Config
 
 INTRODUCTION = """\
@@ -15,9 +15,13 @@ INTRODUCTION = """\
 
 `make docs` writes this page from the schema.
 
-A config is YAML 1.2 of at most 1 MiB. Paths are relative to the config file, also in an override such as
-`sapwood run job.yaml train.steps=20 judges.0.weight=0.5`. An unknown key is an error. `sapwood.Trainer` takes the same
-keys as arguments, and there a function can stand wherever a config says `file.py:name`.
+A config is YAML 1.2, in which `1e-5` is a number, while `no`, `007` and `2024-01-02` are text unless the key takes a
+number or a switch. An unknown or repeated key is an error. `sapwood.Trainer` takes the same keys as arguments, and
+there a function can stand wherever a config says `file.py:name`.
+
+Paths are relative to the config file, also in an override such as `sapwood run job.yaml train.steps=20
+judges.0.weight=0.5`. An override's value is read as YAML if it is one word, such as `null`, or starts with a bracket or
+a quote. Anything else is text, exactly as typed.
 """
 
 
@@ -31,8 +35,8 @@ def _section(schema: type[BaseModel], path: str, shown: dict[type[BaseModel], st
     below = []
     for name, field in schema.model_fields.items():
         meaning = " ".join((field.description or "").split())
-        parts = list(_parts(field.annotation))
-        if choices := [choice for part in parts if get_origin(part) is Literal for choice in get_args(part)]:
+        parts = parts_of(field.annotation)
+        if choices := choices_of(field):
             meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
         sections = dict.fromkeys(part for part in parts if isinstance(part, type) and issubclass(part, BaseModel))
         for index, section in enumerate(sections):
@@ -44,12 +48,6 @@ def _section(schema: type[BaseModel], path: str, shown: dict[type[BaseModel], st
     yield ""
     for section in below:
         yield from _section(section, shown[section], shown)
-
-
-def _parts(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    for argument in get_args(annotation):
-        yield from _parts(argument)
 
 
 def _default(field: FieldInfo) -> str:

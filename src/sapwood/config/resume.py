@@ -26,6 +26,8 @@ MAY_CHANGE = (
     # The rows themselves are compared, so their files may move.
     *("data.train*", "data.eval*", "data.demonstrations*"),
 )
+MEASURE = ("eval.rows", "eval.samples", "eval.temperature")
+"""They may not change while `keep_best` or `patience` compares new evaluations with earlier ones."""
 
 
 def check_resume(config: Config, rows: Mapping[str, str] | None = None) -> None:
@@ -60,11 +62,13 @@ def changes(config: Config) -> dict[str, tuple[Any, Any]]:
     if not (saved := config.output / SETTINGS).exists():
         return {}
     before, now = dict(_flatten(YAML(typ="safe").load(saved))), dict(_flatten(resolved(config)))
+    fixed = MEASURE if config.eval.selects else ()
     return {
         key: (before[key], now[key])
         for key in before
         # A key that only one side has is new to this version, or lies under a section that is reported itself.
-        if key in now and before[key] != now[key] and not any(fnmatchcase(key, free) for free in MAY_CHANGE)
+        if key in now and before[key] != now[key]
+        if key in fixed or not any(fnmatchcase(key, free) for free in MAY_CHANGE)
     }
 
 
@@ -86,7 +90,10 @@ def resolved(config: Config) -> dict[str, Any]:
     """Every setting as plain data, with secrets hidden."""
     settings = config.model_dump(mode="json", fallback=lambda value: type(value).__name__)
     for judge in settings["judges"]:
-        judge["args"] = without_secrets(judge["args"])
+        judge["args"], judge["url"] = without_secrets([judge["args"], judge["url"]])
+    for section, key in (("eval", "base_url"), ("data_processor", "data_processor_url")):
+        if settings[section]:
+            settings[section][key] = without_secrets(settings[section][key])
     if sandbox := (settings["agent"] or {}).get("sandbox"):
         sandbox["env"] = without_secrets(sandbox["env"])
     return settings

@@ -2,9 +2,17 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
-from sapwood.config.base import Code, Section
+from sapwood.config.base import Code, Section, listed
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 AlgorithmName = Literal["grpo", "dapo", "dr_grpo", "gspo", "cispo", "rloo", "ppo", "opmd", "mix", "sft", "dpo"]
@@ -22,7 +30,7 @@ class RolloutConfig(Section):
     """Sample from the likeliest tokens that together have this probability."""
     top_k: PositiveInt | None = None
     """Sample from this many of the likeliest tokens."""
-    stop: list[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
+    stop: Annotated[list[Annotated[str, Field(min_length=1)]], BeforeValidator(listed)] = Field(default_factory=list)
     """Strings that end a reply. Judges see the text before them."""
     memory_gb: PositiveFloat | None = None
     """Memory for the sampler's keys and values. By default, a quarter of what the device has free."""
@@ -177,8 +185,13 @@ class EvalConfig(Section):
     api_key_env: str | None = None
     """The environment variable that holds the key for `base_url`."""
 
+    @property
+    def selects(self) -> bool:
+        """Whether evaluations decide which weights the run ends with."""
+        return bool(self.keep_best or self.patience)
+
     @model_validator(mode="after")
     def _needs_regular_evaluation(self) -> Self:
-        if (self.keep_best or self.patience) and not self.every:
+        if self.selects and not self.every:
             raise ValueError("keep_best and patience compare evaluations, so set eval.every too.")
         return self

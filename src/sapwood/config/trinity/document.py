@@ -9,12 +9,13 @@ from typing import Any, Literal, Never, get_args, get_origin
 
 from pydantic import TypeAdapter, ValidationError
 
+from sapwood.config.base import as_choice
 from sapwood.config.load import read_yaml
 from sapwood.config.trinity.keys import KEYS
+from sapwood.config.yaml_text import MAX_EXPANDED_BYTES
 from sapwood.errors import ConfigError, suggestion
 
 VERL = "trainer.trainer_config"
-MAX_EXPANDED_BYTES = 1 << 23
 _REFERENCE = re.compile(r"\$\{([^${}]*)\}")
 
 
@@ -113,8 +114,8 @@ class Document:
                 return TypeAdapter(kind).validate_python(value)
             except ValidationError as error:
                 self.refuse(key, f"{error.errors()[0]['msg']}, not {value!r:.80}.")
-        elif value in get_args(kind):
-            return value
+        elif (choice := as_choice(value, get_args(kind))) in get_args(kind):
+            return choice
         else:
             self.refuse(key, f"{value!r:.80} is not supported. {suggestion(str(value), map(str, get_args(kind)))}")
         return None
