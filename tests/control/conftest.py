@@ -2,11 +2,17 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 from sapwood.config.load import validate
 from sapwood.config.schema import Config
 
 SMALL = {"envs": 2, "steps_per_env": 16, "fragment_length": 8, "batch_size": 16, "epochs": 1, "total_steps": 64}
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
 
 
 @pytest.fixture

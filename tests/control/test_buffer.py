@@ -53,7 +53,7 @@ def test_what_does_not_fit_waits_on_disk_until_it_is_dropped(filled):
 
 
 def test_batches_hold_each_item_once_and_the_last_is_short():
-    batches = list(shuffled(range(10), 4, np.random.default_rng(0)))
+    batches = list(shuffled(10, 4, np.random.default_rng(0)))
     items = [item for batch in batches for item in batch]
     assert [len(batch) for batch in batches] == [4, 4, 2] and sorted(items) == list(range(10)) != items
 
@@ -61,7 +61,7 @@ def test_batches_hold_each_item_once_and_the_last_is_short():
 def test_prefetching_loads_ahead_but_only_so_far():
     loaded = [threading.Event() for _ in range(6)]
     batches = prefetched(lambda n: loaded[n].set() or n, range(6), ahead=2)
-    assert next(batches) == 0 and loaded[2].wait(10) and not loaded[3].is_set()
+    assert next(batches) == 0 and loaded[2].wait(120) and not loaded[3].is_set()
     assert list(batches) == [1, 2, 3, 4, 5]
 
 

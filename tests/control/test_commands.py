@@ -64,7 +64,7 @@ def test_a_checkpoint_holds_all_that_the_run_had(configure):
     with control.commands.Monitor(config, 2) as monitor:
         first.train(monitor)
     second = Run(config, Checkpoints(config.output / "checkpoints").latest())
-    one, other = ((run.policy.arrays(), run.learner.optimizer_tensors(), run.kept) for run in (first, second))
+    one, other = ((run.policy.arrays(), run.learner.adam, run.kept) for run in (first, second))
     torch.testing.assert_close(one, other, rtol=0, atol=0)
     assert set(second.kept) == {"reference", "best"} and second.step == 2
     assert second.progress.best_return == 5 and second.progress.env_steps == 64

@@ -8,8 +8,8 @@ from torch.nn.utils import parameters_to_vector
 
 from sapwood import control
 from sapwood.control import RolloutWorker, nested
-from sapwood.control.fragments import Fragment, FragmentIndex, FragmentMetadata, StepRecord, Weights
-from sapwood.control.ppo import Learner, Window, estimate_advantages
+from sapwood.control.fragments import Fragment, FragmentIndex, FragmentMetadata, StepRecord, Weights, Window
+from sapwood.control.ppo import Learner, estimate_advantages
 from sapwood.control.training import build_policy
 
 METADATA = FragmentMetadata("session", 0)
@@ -131,7 +131,8 @@ def test_one_vector_takes_the_steps_that_clipping_and_adam_would_take_layer_by_l
 def test_advantages_that_are_noise_beside_the_returns_stay_small(configure):
     learner, fragments = collect(configure())
     learner.policy.observe_returns(torch.tensor([-1000.0, 1000.0]).repeat(500))
-    assert learner._credit(fragments)[0].batch(fragments)[0].abs().max() < 0.05
+    (advantage, _, _), _ = learner._credit(fragments, torch.tensor(np.array([one.steps.value for one in fragments])))
+    assert advantage.abs().max() < 0.05
 
 
 def test_a_clipped_value_gains_nothing_from_going_further(configure):

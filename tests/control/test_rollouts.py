@@ -96,10 +96,11 @@ def test_a_dead_worker_process_is_replaced_and_none_is_left_behind(configure, ro
 
 
 def test_a_hung_worker_process_times_out_and_is_killed(configure):
-    config = configure({"env": "toys:Faulty", "env_args": {"fault": "hang"}, "timeout": 0.5})
+    config = configure({"env": "toys:Faulty", "env_args": {"fault": "hang"}})
     worker = control.process.ProcessWorker(config.control, 1, 0)
     try:
         worker.set_weights(Weights(FragmentMetadata("session", 0), build_policy(config).arrays()))
+        worker.timeout = 0.2  # only now, since a busy machine may take longer over the weights
         with pytest.raises(TimeoutError, match=r"control\.timeout"):
             worker.collect()
     finally:

@@ -2,7 +2,7 @@
 
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,11 +96,9 @@ def _with_observation(fragment: Fragment, observation: dict[str, np.ndarray]) ->
     return fragment._replace(steps=fragment.steps._replace(observation=observation))
 
 
-def shuffled(items: Sequence[Item], size: int, random: np.random.Generator) -> Iterator[list[Item]]:
-    """Each item once, in batches of `size`, of which the last may be short."""
-    order = random.permutation(len(items))
-    for start in range(0, len(items), size):
-        yield [items[index] for index in order[start : start + size]]
+def shuffled(count: int, size: int, random: np.random.Generator) -> list[np.ndarray]:
+    """Each number below `count` once, in batches of `size`, of which the last may be short."""
+    return np.split(random.permutation(count), range(size, count, size))
 
 
 def prefetched(load: Callable[[Item], Batch], items: Iterable[Item], ahead: int) -> Iterator[Batch]:

@@ -1,6 +1,6 @@
 """What a rollout yields: steps, the fragments that hold them, and data that is worked out for each fragment."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,11 +55,31 @@ class Fragment(NamedTuple):
     """The value of the observation after the last step."""
 
 
+def observations(fragments: Sequence[Fragment], device: torch.device) -> dict[str, torch.Tensor]:
+    """Each part of the observation, shaped [fragments, steps, ...]."""
+    seen = [fragment.steps.observation for fragment in fragments]
+    return {name: torch.from_numpy(np.array([one[name] for one in seen])).to(device) for name in seen[0]}
+
+
 class FragmentData(dict[FragmentIndex, Any]):
     """Nested arrays, such as advantages, for each fragment."""
 
     def batch(self, fragments: Iterable[Fragment], device: torch.device | str = "cpu") -> Any:
         return nested.to_torch(nested.stack([self[fragment.index] for fragment in fragments]), device)
+
+
+class Window(NamedTuple):
+    """What the update reads of some steps, shaped [fragments, steps, ...]."""
+
+    observation: dict[str, Any]
+    first: Any
+    action: Any
+    logprob: Any
+    reference: Any
+    advantage: Any
+    value: Any
+    """This and `target` are in the units of the value head."""
+    target: Any
 
 
 class Episode(NamedTuple):

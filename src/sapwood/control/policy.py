@@ -15,6 +15,7 @@ from sapwood.control.networks import build_network
 from sapwood.control.spaces import Inputs
 from sapwood.errors import ConfigError, SapwoodError
 
+SMALL_NETWORK = 100_000
 Arrays = dict[str, np.ndarray]
 
 
@@ -56,6 +57,11 @@ class Policy(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.returns.mean.device
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is on the CPU, with products that take longer to share among threads than to compute."""
+        return self.device.type == "cpu" and sum(one.numel() for one in self.actor.parameters()) <= SMALL_NETWORK
 
     def initial_state(self, rows: int) -> Any:
         """Of the actor or of the critic."""

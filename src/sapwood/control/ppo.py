@@ -1,23 +1,24 @@
 """Recurrent PPO: advantages across fragments, and the update that replays them."""
 
 import warnings
-from collections import ChainMap
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from itertools import pairwise
 from math import isfinite
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from torch.optim.adam import adam
 
 from sapwood.config.control import ControlConfig
 from sapwood.control import nested
 from sapwood.control.buffer import prefetched, shuffled
-from sapwood.control.fragments import Fragment, FragmentData
+from sapwood.control.dense import DensePolicy
+from sapwood.control.fragments import Fragment, FragmentData, Window, observations
 from sapwood.control.policy import Policy
 from sapwood.errors import RunError
 from sapwood.learn.advantages import gae
@@ -25,21 +26,15 @@ from sapwood.learn.losses import clipped_surrogate
 
 LEAST_SPREAD = 0.2
 """Of the advantages, as a share of the returns'. On a solved task they are noise, which must not be scaled up."""
-Figures = dict[str, Tensor]
-
-
-class Window(NamedTuple):
-    """What the update reads of some steps, shaped [fragments, steps, ...]."""
-
-    observation: dict[str, Any]
-    first: Any
-    action: Any
-    logprob: Any
-    reference: Any
-    advantage: Any
-    value: Any
-    """This and `target` are in the units of the value head."""
-    target: Any
+ADAM: dict[str, Any] = {
+    "beta1": 0.9,
+    "beta2": 0.999,
+    "eps": 1e-5,
+    "weight_decay": 0,
+    "amsgrad": False,
+    "maximize": False,
+}
+Figures = dict[str, Any]
 
 
 def estimate_advantages(fragments: Sequence[Fragment], discount: float, gae_lambda: float) -> FragmentData:
@@ -65,12 +60,15 @@ class Learner:
         # The parameters become views of one vector, so that clipping and Adam are one call each, not one a layer.
         parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         self.vector = parameters_to_vector(parameters).detach()
-        self.gradient = self.vector.grad = torch.zeros_like(self.vector)
+        self.gradient = torch.zeros_like(self.vector)
         vector_to_parameters(self.vector, parameters)
         for parameter, gradient in zip(parameters, self.gradient.split([one.numel() for one in parameters])):
             parameter.grad = gradient.view_as(parameter)
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
-        self.optimizer = torch.optim.Adam([self.vector], config.learning_rate, eps=1e-5, fused=True)
+        # Adam as a function, since making any `Optimizer` imports the compiler, which takes as long as a short run.
+        self.adam = {name: torch.zeros_like(self.vector) for name in ("exp_avg", "exp_avg_sq")}
+        self.adam["step"] = self.vector.new_zeros(())
+        self.dense = DensePolicy(policy) if DensePolicy.fits(policy) and not config.value_clip else None
 
     def update(
         self,
@@ -84,29 +82,29 @@ class Learner:
         self.kl_coef = config.kl_coef * config.kl_decay ** (step - 1)
         self.warming_up = step <= config.value_warmup_steps
         if step == config.value_warmup_steps + 1:
-            self.optimizer.state.clear()  # or the actor's first gradients would miss Adam's bias correction
+            # Otherwise the actor's first gradients would miss Adam's bias correction.
+            self.adam = nested.tree_map(torch.zeros_like, self.adam)
         learning_rate = config.learning_rate * (1 - (step - 1) / config.steps if config.anneal else 1)
-        self.optimizer.param_groups[0]["lr"] = learning_rate
-        credit, explained_variance = self._credit(fragments)
+        device = self.policy.device
+        # Observations may be large or on disk, so each batch loads its own. The rest is stacked once.
+        rest = [(fragment.state, fragment.steps._replace(observation={})) for fragment in fragments]
+        states, steps = nested.to_torch(nested.stack(rest), device)
+        credit, explained_variance = self._credit(fragments, steps.value)
+        whole = states, Window({}, steps.first, steps.action, steps.logprob, steps.reference, *credit)
 
-        def batch(chosen: list[Fragment]) -> tuple[Any, Window]:
-            rows = []
-            for index, _, state, steps, _ in map(load, chosen):
-                acted = steps.observation, steps.first, steps.action, steps.logprob, steps.reference
-                rows.append((state, Window(*acted, *credit[index])))
-            return nested.to_torch(nested.stack(rows), self.policy.device)
+        def batch(rows: np.ndarray) -> tuple[Any, Window]:
+            chosen = torch.from_numpy(rows).to(device)
+            state, window = nested.tree_map(lambda column: column.index_select(0, chosen), whole)
+            return state, window._replace(observation=observations([load(fragments[row]) for row in rows], device))
 
         random = np.random.default_rng([self.seed, step])
         size = config.batch_size // config.fragment_length
-        plan = (chosen for _ in range(config.epochs) for chosen in shuffled(fragments, size, random))
+        plan = (rows for _ in range(config.epochs) for rows in shuffled(len(fragments), size, random))
         updates = []
         for state, window in prefetched(batch, plan, prefetch):
             self.gradient.zero_()
             figures = self.backward(state, window, helper)
-            norm = self.gradient.norm()
-            self.gradient.mul_((config.max_grad_norm / norm).clamp_(max=1))
-            self.optimizer.step()
-            updates.append(figures | {"grad_norm": norm})
+            updates.append(figures | {"grad_norm": self._descend(learning_rate)})
         columns = nested.stack(updates)
         row = {name: column.mean().item() for name, column in columns.items()}
         if not isfinite(row["grad_norm"]):
@@ -118,22 +116,32 @@ class Learner:
             "learning_rate": learning_rate,
         }
 
-    def _credit(self, fragments: Sequence[Fragment]) -> tuple[FragmentData, float]:
-        """Each fragment's advantages, normalised over the whole step, its values and its value targets."""
+    def _descend(self, learning_rate: float) -> Tensor:
+        """Take a step along the clipped gradient, and return its norm from before."""
+        norm = torch.linalg.vector_norm(self.gradient)
+        excess = (norm / self.config.max_grad_norm).clamp_(min=1)
+        means, squares, steps = ([self.adam[name]] for name in ("exp_avg", "exp_avg_sq", "step"))
+        adam(
+            [self.vector], [self.gradient.div_(excess)], means, squares, [], steps, fused=True, lr=learning_rate, **ADAM
+        )
+        return norm
+
+    def _credit(self, fragments: Sequence[Fragment], values: Tensor) -> tuple[tuple[Tensor, ...], float]:
+        """The advantages, normalised over the whole step, the values and their targets; and the explained variance."""
         policy, config = self.policy, self.config
         advantages = estimate_advantages(fragments, config.discount, config.gae_lambda).batch(fragments, policy.device)
-        values = nested.to_torch(nested.stack([fragment.steps.value for fragment in fragments]), policy.device)
         returns, spread = values + advantages, advantages.std(correction=0)
         scale = spread + 1e-8
         if config.normalize_values:
             policy.observe_returns(returns)
             scale = scale.maximum(LEAST_SPREAD * policy.returns.std)
-        columns = (advantages - advantages.mean()) / scale, *map(policy.returns.normalize, (values, returns))
-        credit = FragmentData(zip((fragment.index for fragment in fragments), zip(*nested.to_numpy(columns))))
+        credit = (advantages - advantages.mean()) / scale, *map(policy.returns.normalize, (values, returns))
         return credit, 1 - (spread / (returns.std(correction=0) + 1e-8)).item() ** 2
 
     def backward(self, state: Any, window: Window, helper: Executor | None = None) -> Figures:
         """Add a batch's gradient. The `helper` takes the critic, if that has a network of its own."""
+        if self.dense and not (window.reference or self.warming_up):
+            return self.dense.backward(window, self.config)
         policy = self.policy
         window = window._replace(observation=policy.inputs(window.observation))
         if policy.critic is policy.actor:
@@ -152,8 +160,8 @@ class Learner:
             features, state = network(window.observation, window.first, nested.detach(state) if start else state)
             terms, figures = zip(*(loss(features, window) for loss in losses))
             share = window.first.shape[1] / length
-            torch.autograd.backward(terms, [term.new_full((), share) for term in terms])
-            for name, figure in ChainMap(*figures).items():
+            torch.autograd.backward([term if share == 1 else share * term for term in terms])
+            for name, figure in (pair for some in figures for pair in some.items()):
                 totals[name] = figure.detach() if share == 1 else totals.get(name, 0) + share * figure.detach()
         return totals
 
@@ -183,9 +191,3 @@ class Learner:
         value_loss = nn.functional.mse_loss(value, window.target) / 2
         loss = self.config.value_coef * value_loss
         return loss, {"critic_loss": loss, "value_loss": value_loss}
-
-    def optimizer_tensors(self) -> dict[str, Tensor]:
-        return self.optimizer.state_dict()["state"][0]
-
-    def restore_optimizer(self, tensors: dict[str, Tensor]) -> None:
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": {0: tensors}})

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from safetensors.numpy import load_file, save_file
+from threadpoolctl import threadpool_limits
 from torch import nn
 
 from sapwood.config.schema import Config
@@ -18,7 +19,7 @@ from sapwood.control.agent import load_saved, write_policy
 from sapwood.control.buffer import FragmentBuffer
 from sapwood.control.environments import Environments, make_env
 from sapwood.control.evaluation import measure
-from sapwood.control.fragments import Episode, Fragment, FragmentMetadata, Weights
+from sapwood.control.fragments import Episode, Fragment, FragmentMetadata, Weights, observations
 from sapwood.control.manager import RolloutManager
 from sapwood.control.policy import Arrays, Policy
 from sapwood.control.ppo import Learner
@@ -35,7 +36,6 @@ from sapwood.monitor.timer import StageTimer
 RECENT_EPISODES = 20
 EMPTY_COLLECTIONS = 3
 SAVE_SECONDS = 5
-SMALL_NETWORK = 100_000
 PREFETCH_BYTES = 1 << 20
 """A smaller batch in memory is stacked sooner than a thread can hand it over."""
 
@@ -63,16 +63,16 @@ def build_policy(config: Config) -> Policy:
 
 @contextmanager
 def threads_for(policy: Policy) -> Iterator[Executor | None]:
-    """Small products take longer to share out than to compute, so a second core is better spent on the critic."""
+    """A small policy gets one thread, and a second core is spent on its critic."""
     before = torch.get_num_threads()
-    if policy.device.type != "cpu" or sum(parameter.numel() for parameter in policy.actor.parameters()) > SMALL_NETWORK:
+    if not policy.is_small:
         yield None
         return
     # Dense layers alone spend their time in Python, where two threads only wait for each other.
     worthwhile = before > 1 and any(isinstance(layer, nn.RNNBase | nn.Conv2d) for layer in policy.modules())
     torch.set_num_threads(1)
     try:
-        with ThreadPoolExecutor(1) as helper:
+        with threadpool_limits(1, "blas"), ThreadPoolExecutor(1) as helper:
             yield helper if worthwhile else None
     finally:
         torch.set_num_threads(before)
@@ -187,10 +187,8 @@ class Run:
         """After the update, since the stored logprobs hold for the inputs as they were scaled while acting."""
         size = self.control.batch_size // self.control.fragment_length
         for start in range(0, len(fragments), size):
-            observations = [
-                self.buffer.load(fragment).steps.observation for fragment in fragments[start : start + size]
-            ]
-            self.policy.inputs.observe(nested.to_torch(nested.stack(observations), self.policy.device))
+            loaded = [self.buffer.load(fragment) for fragment in fragments[start : start + size]]
+            self.policy.inputs.observe(observations(loaded, self.policy.device))
 
     def _evaluate(self) -> None:
         results, progress = measure(self.policy, self.config), self.progress
@@ -205,13 +203,13 @@ class Run:
         checkpoints = Checkpoints(self.config.output / "checkpoints", self.config.train.keep_checkpoints)
         with checkpoints.saving(self.step, asdict(self.progress)) as folder:
             write_policy(folder, self.control, self.policy.arrays())
-            for name, arrays in {"optimizer": nested.to_numpy(self.learner.optimizer_tensors()), **self.kept}.items():
+            for name, arrays in {"optimizer": nested.to_numpy(self.learner.adam), **self.kept}.items():
                 save_file(arrays, folder / f"{name}.safetensors")
         self.save_after = perf_counter() + max(SAVE_SECONDS, 50 * (perf_counter() - started))
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self.step, self.progress = checkpoint.step, Progress(**checkpoint.state)
         load_saved(self.policy, checkpoint.path, "output")
-        self.learner.restore_optimizer(nested.to_torch(load_file(checkpoint.path / "optimizer.safetensors")))
+        self.learner.adam = nested.to_torch(load_file(checkpoint.path / "optimizer.safetensors"), self.policy.device)
         files = {name: checkpoint.path / f"{name}.safetensors" for name in ("reference", "best")}
         self.kept = {name: load_file(file) for name, file in files.items() if file.exists()}
