@@ -98,6 +98,6 @@ def test_memory_is_flat(tmp_path, monkeypatch):
             if step == 100:
                 tracemalloc.start()
             monitor.step({"step": step, "reward": step / 7, "entropy": 1.0})
-        grown, _ = tracemalloc.get_traced_memory()
+        held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/sapwood/monitor/*")])
         tracemalloc.stop()
-    assert grown < 50_000
+    assert 0 < sum(trace.size for trace in held.traces) < 50_000

@@ -177,14 +177,15 @@ def test_your_own_logger_carries_on_after_a_failure(tmp_path, capsys):
 @pytest.mark.parametrize("method", ["start", "log", "close"])
 @pytest.mark.parametrize("fault", ["hang", "exit"])
 def test_a_logger_never_stops_training(tmp_path, monkeypatch, capsys, method, fault):
-    monkeypatch.setattr("sapwood.monitor.loggers.CLOSE_SECONDS", 0.1)
-    monkeypatch.setattr("sapwood.monitor.loggers.BACKLOG", 2)
+    if fault == "hang":
+        monkeypatch.setattr("sapwood.monitor.loggers.CLOSE_SECONDS", 0.1)
+        monkeypatch.setattr("sapwood.monitor.loggers.BACKLOG", 2)
     release = threading.Event()
     broken = type("Broken", (Logger,), {method: lambda *_: release.wait() if fault == "hang" else sys.exit(1)})
     train(tmp_path, broken, 1, 6, reward=0.5)
     release.set()
     assert [row["step"] for row, _ in read_history(tmp_path / "metrics.jsonl")] == [1, 2, 3, 4, 5, 6]
-    assert "Warning: monitor.loggers:" in capsys.readouterr().out
+    assert ("did not finish" if fault == "hang" else "(SystemExit: 1)") in capsys.readouterr().out
 
 
 def test_keys_given_as_plain_arguments_are_hidden():
