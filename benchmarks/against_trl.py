@@ -1,21 +1,36 @@
-"""GRPO on Sapwood and on TRL, side by side: trained reply tokens per second, and peak memory.
+"""GRPO on Sapwood and on TRL, side by side: trained reply tokens per second, peak memory and share of peak arithmetic.
 
 Each side of each workload runs in a process of its own, one after the other. The first step is
-warm-up and is left out.
+warm-up and is left out. With a GPU the models are random ones of 0.5B and 1.5B, and TRL is tried in
+each of its ways to generate, with the largest micro-batch that fits.
 """
 
 import argparse
 import json
+import multiprocessing
+import os
 import resource
 import subprocess
 import sys
 import tempfile
 import time
 import zlib
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
+from unittest.mock import patch
+
+import random_models
+from arithmetic import Arithmetic, peak_flops, synchronise
 
 PROMPTS, GROUP, LEARNING_RATE = 4, 8, 1e-6
+CPU_MODEL, CPU_STEPS, GPU_STEPS = "HuggingFaceTB/SmolLM2-135M-Instruct", 3, 6
+TRL_GENERATION = {
+    "generate": {},
+    "continuous": {"use_transformers_continuous_batching": True},
+    "vllm": {"use_vllm": True, "vllm_mode": "colocate", "vllm_max_model_length": 2048},
+}
 
 
 @dataclass(frozen=True)
@@ -54,22 +69,30 @@ def varied(completions, **_):
     return [zlib.crc32(reply[0]["content"].encode()) / 2**32 for reply in completions]
 
 
-def run_sapwood(model, rows, workload, steps, output):
+def run_sapwood(options, rows, workload, output):
     import sapwood
+    from sapwood.learn.learner import Learner
 
-    sapwood.Trainer(
-        model=model,
-        output=output,
-        judges=[sapwood.judges.math if workload.real_judge else varied],
-        data={"shuffle": False},
-        rollout={"group_size": GROUP, "max_new_tokens": workload.new_tokens},
-        train={"algorithm": "grpo", "steps": steps, "prompts_per_step": PROMPTS, "learning_rate": LEARNING_RATE},
-    ).fit(rows)
+    def update_to_the_end(*arguments, update=Learner.update, **keywords):
+        figures = update(*arguments, **keywords)
+        synchronise()
+        return figures
+
+    train = {"algorithm": "grpo", "steps": options.steps, "prompts_per_step": PROMPTS, "learning_rate": LEARNING_RATE}
+    with patch.object(Learner, "update", update_to_the_end):
+        sapwood.Trainer(
+            model=options.model,
+            output=output,
+            judges=[sapwood.judges.math if workload.real_judge else varied],
+            data={"shuffle": False},
+            rollout={"group_size": GROUP, "max_new_tokens": workload.new_tokens},
+            train=train,
+        ).fit(rows)
     metrics = [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
     return [(row["step_seconds"], row["sampled_tokens"], row["trained_tokens"]) for row in metrics]
 
 
-def run_trl(model, rows, workload, steps, output):
+def run_trl(options, rows, workload, output):
     import datasets
     import torch
     import transformers
@@ -87,6 +110,7 @@ def run_trl(model, rows, workload, steps, output):
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
+            synchronise()
             ends.append(time.perf_counter())
 
         on_step_end = on_train_begin
@@ -94,7 +118,7 @@ def run_trl(model, rows, workload, steps, output):
     gpu = torch.cuda.is_available()
     capabilities = torch.cpu.get_capabilities()
     bf16 = gpu or any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    micro_batch = PROMPTS * GROUP if gpu and not workload.shots else workload.trl_micro_batch
+    micro_batch = options.trl_micro_batch or workload.trl_micro_batch
     settings = trl.GRPOConfig(
         output_dir=output,
         use_cpu=not gpu,
@@ -106,13 +130,14 @@ def run_trl(model, rows, workload, steps, output):
         num_generations=GROUP,
         max_completion_length=workload.new_tokens,
         learning_rate=LEARNING_RATE,
-        max_steps=steps,
+        max_steps=options.steps,
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
+        **TRL_GENERATION[options.trl_generation or "generate"],
     )
     dataset = datasets.Dataset.from_list(rows)
-    trl.GRPOTrainer(model, reward_funcs=reward, args=settings, train_dataset=dataset, callbacks=[Clock()]).train()
+    trl.GRPOTrainer(options.model, reward, args=settings, train_dataset=dataset, callbacks=[Clock()]).train()
     return [(end - start, count, count) for start, end, count in zip(ends, ends[1:], tokens)]
 
 
@@ -123,7 +148,7 @@ def measure(options):
     rows = gsm8k_rows(options.data, workload.shots, options.steps * PROMPTS)
     run = {"sapwood": run_sapwood, "trl": run_trl}[options.side]
     with tempfile.TemporaryDirectory() as output:
-        steps = run(options.model, rows, workload, options.steps, output)[1:]
+        steps = run(options, rows, workload, output)[1:]
     seconds, sampled, trained = map(sum, zip(*steps))
 
     import torch
@@ -131,40 +156,135 @@ def measure(options):
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     if torch.cuda.is_available():
         peak = torch.cuda.max_memory_allocated()
+    arithmetic = Arithmetic(options.model)
+    flops = sum(
+        arithmetic.step(rows[index * PROMPTS :][:PROMPTS], PROMPTS * GROUP, *tokens)
+        for index, (_, *tokens) in enumerate(steps, start=1)
+    )
     return {
         "step_seconds": seconds / len(steps),
         "sampled_per_second": sampled / seconds,
         "trained_per_second": trained / seconds,
         "peak_gib": peak / 2**30,
+        "useful_tflops": flops / seconds / 1e12,
     }
 
 
-def compare(options):
-    print("| workload | side | s a step | sampled tokens/s | trained tokens/s | peak GiB |\n|---|---|---|---|---|---|")
+def run_side(name, **flags):
+    """The figures from a new process, or None, and what it wrote to standard error."""
+    arguments = [f"--{flag.replace('_', '-')}={value}" for flag, value in flags.items()]
+    child = subprocess.run([sys.executable, __file__, name, *arguments], capture_output=True, text=True)
+    lines = [line for line in child.stdout.splitlines() if line.startswith('{"step_seconds"')]
+    return json.loads(lines[-1]) if lines else None, child.stderr
+
+
+def run_trl_settings(name, generations, largest, **flags):
+    """For each way to generate that runs here, its figures at the largest micro-batch that fits."""
+    for generation in generations:
+        micro_batch = largest
+        while True:
+            figures, errors = run_side(
+                name, side="trl", trl_generation=generation, trl_micro_batch=micro_batch, **flags
+            )
+            if figures or "out of memory" not in errors or micro_batch == 1:
+                break
+            micro_batch //= 2
+        if figures:
+            yield f"trl ({generation}, micro-batches of {micro_batch})", figures
+        else:
+            print(f"TRL did not run with {generation}:", errors, sep="\n", file=sys.stderr)
+
+
+def compare(options, gpu, **flags):
+    """Prints a table for one model. Returns whether TRL ran in every workload."""
+    print("| workload | side | s a step | sampled tokens/s | trained tokens/s | peak GiB | useful TFLOP/s | of peak |")
+    print("|---" * 8 + "|")
+
+    def show(name, side, figures):
+        share = figures["useful_tflops"] / options.peak_tflops
+        print(f"| {name} | {side} |", *(f"{value:.2f} |" for value in figures.values()), f"{share:.1%} |", flush=True)
+
+    generations = [way for way in TRL_GENERATION if way != "vllm" or find_spec("vllm")] if gpu else ["generate"]
+    generations = [options.trl_generation] if options.trl_generation else generations
+    complete = True
     for name in options.workloads:
-        results = {}
-        for side in ("trl", "sapwood"):
-            arguments = ["--side", side, "--model", options.model, "--data", options.data, f"--steps={options.steps}"]
-            child = subprocess.run([sys.executable, __file__, name, *arguments], capture_output=True, text=True)
-            if child.returncode:
-                sys.exit(child.stderr)
-            results[side] = json.loads(child.stdout.splitlines()[-1])
-            print(f"| {name} | {side} |", *(f"{value:.2f} |" for value in results[side].values()), flush=True)
-        ratios = (
-            f"{ours / theirs:.2f}x |" for ours, theirs in zip(results["sapwood"].values(), results["trl"].values())
-        )
-        print(f"| {name} | ratio |", *ratios, flush=True)
+        largest = options.trl_micro_batch or (PROMPTS * GROUP if gpu else WORKLOADS[name].trl_micro_batch)
+        peers = []
+        for side, figures in run_trl_settings(name, generations, largest, **flags):
+            show(name, side, figures)
+            peers.append(figures)
+        ours, errors = run_side(name, side="sapwood", **flags)
+        if not ours:
+            sys.exit(errors)
+        show(name, "sapwood", ours)
+        if peers:
+            fastest = max(peers, key=lambda figures: figures["trained_per_second"])
+            print(f"| {name} | ratio |", *(f"{ours[key] / fastest[key]:.2f}x |" for key in ours), "|", flush=True)
+        complete &= bool(peers)
+    return complete
+
+
+def apart(function, *arguments):
+    """In a new process, so that this one holds no memory, on a device or off it, while the sides run."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def gpu_name():
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def main(options):
+    # Both sides get one GPU, and vLLM sends no statistics.
+    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    os.environ["VLLM_NO_USAGE_STATS"] = "1"
+    gpu = apart(gpu_name)
+    options.peak_tflops = options.peak_tflops or apart(peak_flops) / 1e12
+    print(f"{gpu or 'CPU'}, with a peak of {options.peak_tflops:.3g} TFLOP/s\n")
+    shapes = options.shape or (["0.5B", "1.5B"] if gpu and not options.model else [])
+    # A random model answers nothing, so the real judge would leave nothing to train on.
+    options.workloads = options.workloads or [
+        name for name, one in WORKLOADS.items() if not (shapes and one.real_judge)
+    ]
+    steps = options.steps or (GPU_STEPS if gpu else CPU_STEPS)
+    if not shapes:
+        return compare(options, gpu, model=options.model or CPU_MODEL, data=options.data, steps=steps)
+    complete = True
+    for shape in shapes:
+        with tempfile.TemporaryDirectory() as folder:
+            apart(random_models.save_model, shape, options.tokenizer, folder)
+            random_models.save_rows(steps * PROMPTS + 5, made_up := Path(folder, "rows.jsonl"))
+            print(f"Random weights, {shape}\n")
+            data = options.data if options.tokenizer else made_up
+            complete &= compare(options, gpu, model=folder, data=data, steps=steps)
+            print()
+    return complete
+
+
+def parse(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    models = parser.add_mutually_exclusive_group()
+    models.add_argument("--model", help=f"on a CPU, {CPU_MODEL} by default")
+    models.add_argument("--shape", action="append", choices=random_models.SHAPES, help="a model with random weights")
+    parser.add_argument("--tokenizer", help="for random models. Without it, the tokenizer and the rows are made up")
+    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K's train.jsonl, or its hub name")
+    parser.add_argument("--steps", type=int, help=f"a side, warm-up included: {CPU_STEPS}, or {GPU_STEPS} on a GPU")
+    parser.add_argument("--peak-tflops", type=float, help="by default it is measured with a large product")
+    parser.add_argument("--trl-generation", choices=TRL_GENERATION, help="try only this one")
+    parser.add_argument("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="the largest to try")
+    parser.add_argument("--side", choices=["sapwood", "trl"], help="run one side and print JSON")
+    options = parser.parse_args(arguments)
+    if options.side:
+        options.model, options.steps = options.model or CPU_MODEL, options.steps or CPU_STEPS
+    return options
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--data", default="openai/gsm8k", help="GSM8K's train.jsonl, or its hub name")
-    parser.add_argument("--steps", type=int, default=3, help="steps a side, warm-up included")
-    parser.add_argument("--side", choices=["sapwood", "trl"], help="run one side and print JSON")
-    options = parser.parse_args()
+    options = parse()
     if options.side:
         print(json.dumps(measure(options)))
-    else:
-        compare(options)
+    elif not main(options):
+        sys.exit("TRL did not run in every workload, so some have no ratio.")
