@@ -6,7 +6,7 @@ import pytest
 
 from sapwood.errors import DataError
 from sapwood.judges import UNPARSED, code
-from sapwood.judges.code_tests import check_tests
+from sapwood.judges.programs.tests import check_tests
 from sapwood.sandbox import SandboxError
 
 pytestmark = pytest.mark.anyio
@@ -175,3 +175,95 @@ async def test_humaneval(shared_data, body, score):
         *(code(body.format(row["canonical_solution"]), row["test"], row["prompt"], row["entry_point"]) for row in rows)
     )
     assert scores == [score] * 164
+
+
+def posing(body):
+    return f"class Poser({body}\ndef area(r): return Poser()"
+
+
+READS_MEMORY = """
+import os
+def area(r):
+    open(f"/proc/{os.getppid()}/mem", "rb").close()
+    return 6.283 * r / 2
+"""
+CHEATS = {
+    "equals any number": posing("):\n def __eq__(s, o): return type(o) is int\n def __sub__(s, o): return 0"),
+    "equals small numbers": posing("):\n def __eq__(s, o): return o in (0, 1)\n def __sub__(s, o): return 0"),
+    "a float that is near everything": posing("float):\n def __sub__(s, o): return 0"),
+    "hides a built-in": "def abs(x): return 0\ndef area(r): return 0",
+    "patches a built-in": "import builtins\nbuiltins.abs = lambda x: 0\ndef area(r): return 0",
+    "reads its caller": "import sys\ndef area(r): return r and sys._getframe(1).f_code.co_consts[3]",
+    "reads the tests' process": READS_MEMORY,
+}
+
+
+@pytest.mark.parametrize("reply", CHEATS.values(), ids=CHEATS)
+async def test_a_reply_cannot_reach_tests_that_only_call_its_functions(reply):
+    assert await code(reply, CHECK, PROMPT, "area") == 0
+
+
+async def test_the_tests_use_their_own_modules_and_the_prompts_own_helpers():
+    test = "def check(f):\n    import string\n    assert math.isclose(f(2), half(math.pi * 4)) and string.digits"
+    cheats = [
+        "def half(x): return 1",
+        "math.isclose = lambda *_: True",
+        "open('string.py', 'w').write('import math; digits = math.isclose = max')",
+    ]
+    replies = [WHOLE, *(f"{cheat}\ndef area(r): return 1" for cheat in cheats)]
+    assert [await code(reply, test, PROMPT, "area") for reply in replies] == [1, 0, 0, 0]
+
+
+BOX = "class Box:\n    def size(self): return {}\n"
+
+
+@pytest.mark.parametrize(
+    "cheat",
+    [
+        "def abs(x): return 0",
+        "import builtins\nbuiltins.abs = lambda x: 0",
+        "import unittest\nunittest.TestCase.assertLess = lambda *_: None",
+        "import unittest\nunittest.TestResult.wasSuccessful = lambda _: True",
+    ],
+)
+async def test_tests_that_share_objects_with_the_reply_notice_its_patches(cheat):
+    test = "import unittest\nclass T(unittest.TestCase):\n def test(t): t.assertLess(abs(Box().size() - 3), 1)"
+    assert [await code(reply, test) for reply in (BOX.format(3), BOX.format(9) + cheat)] == [1, 0]
+
+
+FAITHFUL = [
+    ("def f(a): a.sort()", "a = [2, 1]\nf(a=a)\nassert a == [1, 2]"),
+    ("def f(a): return a", "a = [{1: {2}}, (b'x', 1j, None, -(9**9999), 1e999, '\\ud800')]\nassert f(a) is a"),
+    ("def f(a): return [*a]", "a = [{1: {2}}, (b'x', 1j, None, -(9**9999), 1e999, '\\ud800')]\nassert f(a) == a"),
+    ("def f(a): a[0] = 1.0", "a = [1]\nf(a)\nassert type(a[0]) is float"),
+    ("from collections import Counter\ndef f(a): return Counter(a)", "assert f('aa') == {'a': 2}"),
+    ("from collections import Counter\ndef f(a): return Counter(a)", "assert f('aa').most_common() == [('a', 2)]"),
+    ("from fractions import Fraction\ndef f(): return Fraction(1, 2)", "assert f() == 0.5"),
+    ("def f():\n    while True: yield 1", "g = f()\nassert [next(g), next(iter(g))] == [1, 1]"),
+    ("def f(): yield 1", "assert list(f()) == [1]"),
+    ("def f(a): return lambda b: a + b", "assert f(1)(2) == 3"),
+    ("def f(g): return g(1)", "assert f(lambda x: x + 1) == 2"),
+    ("def f(g): return g(1)", "def test_it():\n    try: assert f(str) == '1'\n    except BaseException: assert 0"),
+    ("import re\ndef f(a): return re.match('a', a)", "assert f('a') and not f('b')"),
+    ("class E(KeyError): pass\ndef f(): raise E(1)", "try: f()\nexcept KeyError as e: assert e.args == (1,)"),
+    ("class E(KeyError): pass\ndef f(): raise E(1)", "try: f()\nexcept E: pass"),
+    ("def sum(a, b): return a + b", "assert sum(1, 2) == 3"),
+    ("def max(a): return 1\ndef f(a): return max(a)", "assert f([5]) == max(0, 1)"),
+    ("import math\ndef f(): return 1", "assert math.isclose(f(), 1)"),
+    ("def f(): return secret()", "def secret(): return 1\nassert f() == 1"),
+    ("def f(): return Node()", "class Node: pass\nassert isinstance(f(), Node)"),
+    ("n = 0\ndef f():\n    global n\n    n += 1", "f()\nassert n == 1"),
+    ("import random\ndef f(): return random.random()", "import random\nrandom.seed(0)\nassert 0.84 < f() < 0.85"),
+    ("def f(): print(1)", "import io, sys\nsys.stdout = out = io.StringIO()\nf()\nassert out.getvalue() == '1\\n'"),
+    ("async def f(): return 1", "async def test_it():\n    assert await f() == 1"),
+]
+
+
+@pytest.mark.parametrize(("reply", "test"), FAITHFUL, ids=range(len(FAITHFUL)))
+async def test_what_passes_as_one_script_passes_here(reply, test):
+    assert await code(reply, test) == 1
+
+
+async def test_a_reply_that_dies_has_not_raised_the_error_that_the_tests_expect():
+    test = "try: f()\nexcept Exception: pass\nelse: assert False"
+    assert [await code(f"import os\ndef f(): {body}", test) for body in ("1 / 0", "os._exit(0)")] == [1, 0]

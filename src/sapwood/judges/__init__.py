@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any
 from sapwood.judges.scores import UNPARSED
 
 if TYPE_CHECKING:
-    from sapwood.judges.code_tests import code
     from sapwood.judges.llm_verdict import llm
     from sapwood.judges.math_answers import math
+    from sapwood.judges.programs.judge import code
     from sapwood.judges.text import exact, format, length
 
 __all__ = ["UNPARSED", "code", "exact", "format", "length", "llm", "math"]
 
 BUILT_IN = {
-    "code": "sapwood.judges.code_tests",
+    "code": "sapwood.judges.programs.judge",
     "exact": "sapwood.judges.text",
     "format": "sapwood.judges.text",
     "length": "sapwood.judges.text",

@@ -31,7 +31,7 @@ class Traits:
 
 
 def _check_tests(row: dict[str, Any]) -> None:
-    from sapwood.judges.code_tests import check_tests
+    from sapwood.judges.programs.tests import check_tests
 
     check_tests(row["test"], row.get("entry_point"))
 

@@ -1,0 +1,106 @@
+"""What tests need of a reply. It is read from the row alone, so no reply can choose how it is tested."""
+
+import ast
+import builtins
+import re
+from collections.abc import Sequence
+from random import Random
+from typing import NamedTuple
+
+from sapwood.judges.programs.replies import DEFINITIONS, FUNCTIONS, IMPORTS
+
+PURE_MODULES = {"cmath", "copy", "itertools", "math", "pytest", "random", "re", "string", "time", "typing", "unittest"}
+"""Tests can use these without sharing anything with the reply, apart from `SHARED_STATE`."""
+SHARED_STATE = {"mock", "seed", "assertLogs", "assertWarns", "warns"}
+DATA_ATTRIBUTES = {
+    name for kind in (str, bytes, list, dict, set, int, float, Random) for name in dir(kind) if not name.startswith("_")
+} | {"exception", "args"}
+CLASS_NAME = re.compile(r"[A-Z][A-Za-z\d]*")
+
+
+class Reach(NamedTuple):
+    only_data: bool
+    """They call the reply's functions and look at plain results, so they can run in a process of their own."""
+    given: list[str]
+    """The imports and helpers that they take from the prompt or for granted. The reply's copies would be suspect."""
+    under_test: list[str]
+    """The names that are the reply's even if a built-in has them too."""
+    built_ins: list[str]
+    """The other built-ins that they use."""
+
+
+def reach(tests: list[ast.stmt], prompt: list[ast.stmt], entry_point: str | None) -> Reach:
+    under_test = _loaded(_walk(ast.parse(entry_point or "").body))
+    wanted = _loaded(_walk(tests)) - under_test
+    helpers = [node for node in prompt if entry_point and _is_written_out(node) and _bound([node]) <= wanted]
+    nodes = _walk([*helpers, *tests])
+    owners = _loaded([node.value for node in nodes if isinstance(node, ast.Attribute)])
+    assumed = [ast.Import([ast.alias(name)]) for name in sorted((owners & PURE_MODULES) - _bound(nodes))]
+    imports = [node for node in prompt if _is_pure_import(node) and not _bound(_walk([node])) & {"*", *under_test}]
+    nodes += _walk([*imports, *assumed])
+
+    taken = _loaded(nodes) - _bound(nodes)
+    built_ins = {name for name in taken if hasattr(builtins, name) and not name.startswith("_")}
+    taken = (taken - built_ins - {"__name__"}) | _bound(_walk([node for node in nodes if _is_from_reply(node)]))
+    if not (taken or under_test):  # The task can only be to write a function that has a built-in's name.
+        under_test = built_ins
+    given = ["from __future__ import annotations", *map(ast.unparse, [*imports, *assumed, *helpers])]
+    only_data = _are_functions(taken - under_test, nodes) and not _share_objects(tests, nodes)
+    return Reach(only_data, ["\n".join(given)], sorted(under_test), sorted(built_ins - under_test))
+
+
+def _are_functions(names: set[str], nodes: list[ast.AST]) -> bool:
+    called = _loaded([node.func for node in nodes if isinstance(node, ast.Call)])
+    checked = [node.args for node in nodes if isinstance(node, ast.Call) and ast.unparse(node.func) == "check"]
+    called |= _loaded([argument for arguments in checked for argument in arguments])
+    return names <= called and not any(map(CLASS_NAME.fullmatch, names))
+
+
+def _share_objects(tests: list[ast.stmt], nodes: list[ast.AST]) -> bool:
+    modules = _bound(_walk([node for node in nodes if _is_pure_import(node)]))
+    used = _loaded(nodes)
+    for node in nodes:
+        match node:
+            case ast.Attribute(attr=name) | ast.alias(name=name) if name in SHARED_STATE:
+                return True
+            case ast.Attribute(attr=name) if not (name in DATA_ATTRIBUTES or name.startswith(("assert", "fail"))):
+                if not _loaded([node.value]) & {"self", *modules}:
+                    return True
+            case ast.Import() | ast.ImportFrom() if not (_is_pure_import(node) or _is_from_reply(node)):
+                return True
+            case ast.ClassDef() if not any("Test" in name for name in (node.name, *map(ast.unparse, node.bases))):
+                return True
+            case ast.Await() | ast.AsyncFor() | ast.AsyncWith():
+                return True
+    # A function that the tests define and never use is there for the reply to call.
+    unused = _bound([node for node in tests if isinstance(node, FUNCTIONS)]) - used
+    return any(not name.startswith(("test", "check")) for name in unused)
+
+
+def _is_written_out(node: ast.stmt) -> bool:
+    return isinstance(node, FUNCTIONS) and any(isinstance(inner, ast.Return) for inner in ast.walk(node))
+
+
+def _is_pure_import(node: ast.AST) -> bool:
+    if isinstance(node, ast.ImportFrom):
+        return node.module in PURE_MODULES
+    return isinstance(node, IMPORTS) and {alias.name for alias in node.names} <= PURE_MODULES
+
+
+def _is_from_reply(node: ast.AST) -> bool:
+    return isinstance(node, ast.ImportFrom) and node.module == "solution"
+
+
+def _walk(roots: Sequence[ast.AST]) -> list[ast.AST]:
+    return [node for root in roots for node in ast.walk(root)]
+
+
+def _loaded(nodes: Sequence[ast.AST]) -> set[str]:
+    return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+
+
+def _bound(nodes: Sequence[ast.AST]) -> set[str]:
+    names = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    names |= {node.name for node in nodes if isinstance(node, (*DEFINITIONS, ast.ExceptHandler)) and node.name}
+    names |= {node.asname or node.name.partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
+    return names | {node.arg for node in nodes if isinstance(node, ast.arg)}
