@@ -1,14 +1,16 @@
 import datetime
 import gzip
+import itertools
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from sapwood.config.data import DataConfig, SourceConfig
-from sapwood.data import load_tasks, read_rows
-from sapwood.data.rows import MAX_DEPTH, MAX_ROW_BYTES
+from sapwood.data import files, load_tasks, read_rows
+from sapwood.data.rows import MAX_DEPTH, MAX_ROW_BYTES, TOO_LARGE
 from sapwood.errors import DataError
 
 ROWS = [{"question": 'Pad 7; say "done",\nplease', "answer": "007"}, {"question": "Sodium’s symbol?", "answer": "NA"}]
@@ -77,6 +79,13 @@ def test_a_cell_keeps_its_leading_space(save):
     assert load_tasks(save("a.csv", "prompt,completion\nIce is, cold.\n"), DataConfig())[0].response == " cold."
 
 
+def test_messages_in_a_cell_are_messages(save):
+    messages = [{"role": "user", "content": "q"}]
+    cell = '"' + json.dumps(messages).replace('"', '""') + '"'
+    (task,) = load_tasks(save("a.csv", f"prompt,answer,notes\n{cell},[1],{cell}\n"), DataConfig())
+    assert task.row == {"prompt": messages, "answer": "[1]", "notes": json.dumps(messages)}
+
+
 def test_all_bad_rows_are_reported_at_once(save):
     lines = ['{"prompt": "fine"}'] * 1000
     lines[2], lines[9], lines[899], lines[999] = '{"prompt": ', "[1]", '{"prompt": ["a", "b"]}', '{"prompt": "\\ud800"}'
@@ -116,6 +125,13 @@ def nested(depth):
         ("a.csv", "prompt,answer\nq,1\nOne, two,3\n", "row 3: has 3 cells under 2 columns"),
         ("a.csv", "prompt,answer\nq,1\nEnd of export\n", "row 3: has one cell under 2 columns"),
         ("a.csv", 'prompt,answer\n"open,1\nq,2\n', "row 2: is not valid CSV"),
+        (
+            "a.csv",
+            "prompt,answer\n\"[{'role': 'user', 'content': 'q'}]\",1\n",
+            "row 2, prompt: holds messages, but not as",
+        ),
+        ("a.jsonl", '{"prompt": "q", "answer": 1, "answer": 2}', 'row 1: an object repeats the key "answer"'),
+        ("a.json", '[{"prompt": "q", "prompt": "r"}]', 'an object repeats the key "prompt"'),
         ("a.jsonl", nested(MAX_DEPTH + 1), "row 1: lists and objects may nest 64 deep"),
         pytest.param("a.jsonl", nested(100_000), "row 1: lists and objects may nest 64 deep", id="very deep"),
     ],
@@ -134,6 +150,51 @@ def test_the_limits_are_where_they_are_said_to_be(save):
     circular = {"prompt": "q"}
     circular["self"] = circular
     assert "nest 64 deep" in problems([circular])[0]
+
+
+def test_reading_stops_after_many_bad_rows():
+    (problem,) = problems(itertools.repeat({"ask": "q"}))
+    assert problem.endswith("This goes for the first 10,000 rows.")
+    assert problems(itertools.cycle([{"prompt": "q"}, 7]))[0] == "data.train: reading stopped after 10,000 bad rows."
+
+
+def test_rows_may_not_fill_the_memory(monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=21_000_000))
+    (problem,) = problems(itertools.repeat({"prompt": "x" * 1_000_000}))
+    assert problem.startswith("data.train, row 11: the rows so far fill half of this machine's memory")
+
+
+def test_a_gzip_file_that_expands_hugely_is_refused(tmp_path):
+    piece = gzip.compress(json.dumps({"prompt": "x" * (1 << 20)}).encode() + b"\n")
+    (tmp_path / "small.jsonl.gz").write_bytes(piece * 3)
+    (tmp_path / "huge.jsonl.gz").write_bytes(piece * 10_000)
+    assert len(load_tasks(tmp_path / "small.jsonl.gz", DataConfig())) == 3
+    assert "expands to over 200 times its size" in problems(tmp_path / "huge.jsonl.gz")[0]
+
+
+def test_large_parquet_rows_are_unpacked_a_few_at_a_time_or_not_at_all(tmp_path):
+    import pyarrow.parquet
+
+    def table(size, rows):
+        column = pyarrow.DictionaryArray.from_arrays([0] * rows, ["x" * size])
+        pyarrow.parquet.write_table(pyarrow.table({"prompt": column}), path, compression="zstd", store_schema=False)
+        return pyarrow.parquet.ParquetFile(path)
+
+    path = tmp_path / "a.parquet"
+    assert next(files._parquet_batches(table(1 << 20, 1000))).nbytes <= files.BATCH_BYTES
+    table(2 * MAX_ROW_BYTES, 1)
+    assert problems(path) == (f"{path}: {TOO_LARGE}",)
+
+
+def test_parquet_as_pandas_saves_it(tmp_path):
+    import pandas
+
+    frame = pandas.DataFrame(ROWS, index=[5, 9]).rename(columns=str.title).astype({"Answer": "category"})
+    frame.assign(system=[None, float("nan")]).to_parquet(tmp_path / "A.PARQUET")
+    (tmp_path / "a.parquet.gz").write_bytes(gzip.compress((tmp_path / "A.PARQUET").read_bytes()))
+    for name in ("A.PARQUET", "a.parquet.gz"):
+        tasks = load_tasks(tmp_path / name, DataConfig())
+        assert [{"question": task.prompt, "answer": task.answer} for task in tasks] == ROWS
 
 
 def test_a_cut_off_gzip_file_is_refused(save):

@@ -1,4 +1,6 @@
 import json
+import pickle
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -131,9 +133,9 @@ def test_hub_datasets_by_subset_and_split(datasets, tmp_path, monkeypatch):
     repository = fill(tmp_path / "repository", "main/train.jsonl main/test.jsonl other/train.jsonl")
     subsets = [{"config_name": name, "data_dir": name} for name in ("main", "other")]
     (repository / "README.md").write_text(f"---\nconfigs: {json.dumps(subsets)}\n---\n")
-    load = datasets.load_dataset
+    load = datasets.load_dataset_builder
     with monkeypatch.context() as patch:
-        patch.setattr(datasets, "load_dataset", lambda name, *rest, **named: load(str(repository), *rest, **named))
+        patch.setattr(datasets, "load_dataset_builder", lambda name, subset: load(str(repository), subset))
         main = SourceConfig(path="owner/sums", subset="main")
         assert (prompts(main), prompts(main, "eval")) == (["main/train.jsonl"], ["main/test.jsonl"])
         (task,) = load_tasks(SourceConfig(path="owner/sums", subset="main", split="test[:1]"), DataConfig())
@@ -144,6 +146,22 @@ def test_hub_datasets_by_subset_and_split(datasets, tmp_path, monkeypatch):
             prompts(SourceConfig(path="owner/sums", subset="other"), "eval")
     with pytest.raises(DataError, match="owner/absent: no such file or folder, and the hub"):
         prompts("owner/absent")
+
+
+@pytest.mark.parametrize(("name", "message"), [("repository.py", "scripts are no longer"), ("train.tar", "pickles")])
+def test_a_hub_datasets_script_or_pickle_is_not_run(datasets, tmp_path, monkeypatch, name, message):
+    (repository := tmp_path / "repository").mkdir()
+    if name.endswith(".py"):
+        (repository / name).write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    else:
+        (tmp_path / "0.pth").write_bytes(pickle.dumps("a value"))
+        with tarfile.open(repository / name, "w") as archive:
+            archive.add(tmp_path / "0.pth", "0.pth")
+    load = datasets.load_dataset_builder
+    monkeypatch.setattr(datasets, "load_dataset_builder", lambda name, subset: load(str(repository), subset))
+    with pytest.raises(DataError, match=message):
+        prompts("owner/sums")
+    assert not (tmp_path / "ran").exists()
 
 
 def test_public_datasets(shared_data):

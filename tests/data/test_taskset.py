@@ -66,6 +66,12 @@ def test_keep_holds_on_to_origins_and_weights():
         tasks.keep([True])
 
 
+def test_one_task_of_each_data_source():
+    tasks = load([{"prompt": f"p{n}", "data_source": source} for n, source in enumerate(["a", "a", None, "b", "a"])])
+    assert [task.prompt for task in tasks.one_of_each_data_source()] == ["p0", "p2", "p3"]
+    assert [task.prompt for task in tasks.keep([0, 1, 1, 0, 1]).one_of_each_data_source()] == ["p1", "p2"]
+
+
 def test_the_fingerprint_follows_rows_order_and_reading():
     same = [{"prompt": "a", "x": "b"}, {"prompt": "c", "x": "d"}]
     others = [load(same), load(same[::-1]), load(same[:1]), load(same, prompt_key="x"), load(same, system_prompt="s")]

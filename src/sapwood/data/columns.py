@@ -63,6 +63,12 @@ def filled_cells(row: Row, keys: Keys) -> dict[str, Cell]:
     return cells
 
 
+def spelling(row: Row, key: str) -> str:
+    """`key`, with its column's name as the row spells it."""
+    place = _place(tuple(row), key)
+    return ".".join((place[0], *place[1])) if place else key
+
+
 def has_key(row: Row, key: str) -> bool:
     """Whether `key` leads anywhere, if only to an empty cell."""
     place = _place(tuple(row), key)

@@ -1,21 +1,33 @@
 """Readers for JSON Lines, JSON, Parquet and Arrow, and the choice of a reader by the file's name."""
 
 import gzip
+import io
 import zlib
 from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from pydantic_core import from_json
+from jiter import from_json
 
 from sapwood.data.columns import Keys
-from sapwood.data.rows import TOO_DEEP, BadFile, BadRow, Numbered, bounded_lines, without_padding
+from sapwood.data.rows import (
+    MAX_ROW_BYTES,
+    TOO_DEEP,
+    TOO_LARGE,
+    BadFile,
+    BadRow,
+    Numbered,
+    bounded_lines,
+    without_padding,
+)
 from sapwood.data.spreadsheets import read_spreadsheet
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
 MAX_DOCUMENT_CHARACTERS = 1 << 30
-BATCH_ROWS = 1024
+MAX_EXPANSION, ALWAYS_UNPACKED_BYTES = 200, 32 << 20
+"""Rows that differ do not compress this well, even if they share a long start."""
+BATCH_ROWS, BATCH_BYTES = 1024, 64 << 20
 
 
 def format_of(path: Path) -> str:
@@ -26,19 +38,27 @@ def read_file(path: Path, keys: Keys) -> Numbered:
     form = format_of(path)
     if form not in FORMATS:
         raise BadFile(f"cannot read this kind of file. Save it as one of {', '.join(FORMATS)}.")
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        if form in (".parquet", ".arrow"):
-            with opener(path, "rb") as binary:
+        with _BoundedGzip(path) if path.suffix.lower() == ".gz" else path.open("rb") as binary:
+            if form in (".parquet", ".arrow"):
                 yield from _read_arrow(binary, form)
-        else:
-            with opener(path, "rt", encoding="utf-8-sig") as text:
+                return
+            with io.TextIOWrapper(binary, encoding="utf-8-sig") as text:
                 yield from read_spreadsheet(text, form, keys) if form in (".csv", ".tsv") else _read_json(text, form)
     except UnicodeDecodeError as error:
         near = error.object[max(0, error.start - 20) : error.end + 10]
         raise BadFile(f"is not UTF-8 text, near {near!r}. Save it as UTF-8 (in Excel, as 'CSV UTF-8').") from error
     except (OSError, EOFError, zlib.error) as error:
         raise BadFile(f"cannot be read: {getattr(error, 'strerror', None) or error}.") from error
+
+
+class _BoundedGzip(gzip.GzipFile):
+    def read1(self, size: int = -1) -> bytes:
+        """Text is read through here."""
+        content = super().read1(size)
+        if self.tell() > max(ALWAYS_UNPACKED_BYTES, MAX_EXPANSION * self.myfileobj.tell()):  # type: ignore[union-attr]
+            raise BadFile(f"expands to over {MAX_EXPANSION} times its size. If that is right, unpack it first.")
+        return content
 
 
 def rows_within(whole: Mapping[str, Any]) -> list[Any]:
@@ -66,7 +86,7 @@ def _read_json(text: TextIO, form: str) -> Numbered:
     for number, line in enumerate(bounded_lines(text), 1):
         if not line.isspace():
             try:
-                yield number, from_json(line.lstrip("\ufeff").rstrip(), cache_strings="keys")
+                yield number, _parsed(line.lstrip("\ufeff").rstrip())
             except ValueError as error:
                 yield (
                     number,
@@ -90,7 +110,7 @@ def _document_rows(text: TextIO) -> list[Any]:
     if len(content) > MAX_DOCUMENT_CHARACTERS:
         raise BadFile("one JSON document may have 1 GiB at most. Save it as JSON Lines.")
     try:
-        document = from_json(content, cache_strings="keys")
+        document = _parsed(content)
     except ValueError as error:
         raise BadFile(_json_problem(error, "Expected one array of objects, or one object on each line.")) from error
     if isinstance(document, dict):
@@ -98,7 +118,13 @@ def _document_rows(text: TextIO) -> list[Any]:
     return document if isinstance(document, list) else [document]
 
 
+def _parsed(text: str) -> Any:
+    return from_json(text.encode(), cache_mode="keys", catch_duplicate_keys=True)
+
+
 def _json_problem(error: ValueError, fix: str) -> str:
+    if repeated := str(error).partition("Detected duplicate key ")[2]:
+        return f"an object repeats the key {repeated}. Keep one of the two."
     return TOO_DEEP if "recursion limit" in str(error) else f"is not valid JSON ({error}). {fix}"
 
 
@@ -108,12 +134,22 @@ def _read_arrow(file: Any, form: str) -> Numbered:
 
     try:
         if form == ".parquet":
-            batches = pyarrow.parquet.ParquetFile(file).iter_batches(BATCH_ROWS)
+            batches = _parquet_batches(pyarrow.parquet.ParquetFile(file))
         else:
             batches = pyarrow.ipc.open_stream(file)
         yield from enumerate((row for batch in batches for row in _batch_rows(batch)), 1)
     except pyarrow.ArrowException as error:
         raise BadFile(f"is not a readable {form} file: {error}") from error
+
+
+def _parquet_batches(table: Any) -> Iterator[Any]:
+    """A few bytes can stand for gigabytes, so sizes are looked at before much is unpacked."""
+    for number in range(table.num_row_groups):
+        group = table.metadata.row_group(number)
+        if group.total_byte_size > max(group.num_rows, 1) * MAX_ROW_BYTES:
+            raise BadFile(TOO_LARGE)
+    for first in islice(table.iter_batches(1), 1):
+        yield from table.iter_batches(max(1, min(BATCH_ROWS, BATCH_BYTES // (first.nbytes + 1))))
 
 
 def _batch_rows(batch: Any) -> Iterator[dict[str, Any]]:

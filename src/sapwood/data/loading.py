@@ -6,18 +6,21 @@ from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from sapwood.config.data import DataConfig, SourceConfig
 from sapwood.data.columns import Keys
 from sapwood.data.layouts import Layout, Needs
 from sapwood.data.oddities import Oddities
 from sapwood.data.rows import BadFile, BadRow, Row, compact, encode, kind
 from sapwood.data.sources import Split, open_source, python_rows
-from sapwood.data.taskset import Part, TaskSet
+from sapwood.data.taskset import ROW_OVERHEAD_BYTES, Part, TaskSet
 from sapwood.errors import DataError
 from sapwood.records import Origin
 
 Problem = tuple[str, int | None, str]
 """A file, a row, and what is wrong there."""
+MAX_BAD_ROWS = 10_000
 
 
 def load_tasks(source: Any, config: DataConfig, split: Split = "train", needs: Needs = "prompt") -> TaskSet:
@@ -30,6 +33,7 @@ def load_tasks(source: Any, config: DataConfig, split: Split = "train", needs: N
     parts: list[Part] = []
     problems: list[str] = []
     warnings: list[str] = []
+    room = psutil.virtual_memory().total // 2
     for place, each in enumerate(sources):
         part, oddities = Part(Layout.of(config, needs, each), each.weight), Oddities()
         digest.update(repr((part.layout, part.weight)).encode())
@@ -37,14 +41,17 @@ def load_tasks(source: Any, config: DataConfig, split: Split = "train", needs: N
         label = f"data.{split}.{place}" if len(sources) > 1 else f"data.{split}"
         for file, number, row, encoded in _checked_rows(each, split, part.layout.keys, label, found):
             try:
-                oddities.see(row, part.layout.fields(row), file, number)
+                fields = part.layout.fields(row)
             except BadRow as problem:
                 found.append((file, number, str(problem)))
                 continue
+            if (room := room - len(encoded) - ROW_OVERHEAD_BYTES) < 0:
+                raise DataError(
+                    f"{Origin(file, number)}: the rows so far fill half of this machine's memory. Use fewer."
+                )
+            oddities.see(row, fields, file, number)
             digest.update(encoded)
-            part.rows.append(compact(row, encoded))
-            part.files.append(file)
-            part.numbers.append(number)
+            part.add(compact(row, encoded), file, number, fields.get("data_source"))
         if not part and not found:
             problems.append(f"{each.path or label}: has no rows.")
         problems += _report(found, none_is_good=not part)
@@ -82,15 +89,18 @@ def _checked_rows(
                     yield file, number, row, encode(row)
                 except BadRow as problem:
                     problems.append((file, number, str(problem)))
+                if len(problems) >= MAX_BAD_ROWS:
+                    return
         except BadFile as problem:
             problems.append((file, None, f": {problem}"))
 
 
 def _report(problems: list[Problem], none_is_good: bool = False) -> list[str]:
     lines = [f"{file if number is None else Origin(file, number)}{what}" for file, number, what in problems]
+    gave_up = len(problems) >= MAX_BAD_ROWS
     if none_is_good and len(problems) > 1 and len({what for *_, what in problems}) == 1 and problems[0][1]:
-        return [f"{lines[0]} This goes for all {len(problems):,} rows."]
-    return lines
+        return [f"{lines[0]} This goes for {'the first' if gave_up else 'all'} {len(problems):,} rows."]
+    return [f"{problems[-1][0]}: reading stopped after {MAX_BAD_ROWS:,} bad rows.", *lines] if gave_up else lines
 
 
 def _as_sources(given: Any, split: Split) -> list[SourceConfig]:

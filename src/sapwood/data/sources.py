@@ -18,6 +18,7 @@ TRAINING = ("train", "training")
 HELD_OUT = ("validation", "valid", "val", "dev", "eval", "evaluation", "test", "testing")
 SPLIT_NAMES = {"train": TRAINING, "eval": HELD_OUT, "demonstrations": ("demonstrations", *TRAINING)}
 """In order of preference."""
+PICKLING_FORMATS = ("webdataset", "pandas")
 METADATA_FILES = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json")
 
 
@@ -65,7 +66,11 @@ def _open_hub(source: SourceConfig, split: Split) -> tuple[str, Numbered]:
     import datasets
 
     try:
-        found = datasets.load_dataset(source.path, source.subset, split=source.split)
+        builder = datasets.load_dataset_builder(source.path, source.subset)
+        if builder.name in PICKLING_FORMATS:
+            raise ValueError(f"the {builder.name} format can hold pickles. Save its rows as Parquet or JSON Lines.")
+        builder.download_and_prepare()
+        found = builder.as_dataset(source.split)
     except Exception as error:  # The library raises many kinds, from the network up.
         if "Config name is missing" in str(error):
             subsets = re.search(r"\[.*\]", str(error))
@@ -111,6 +116,13 @@ def _choose_files(folder: Path, source: SourceConfig, split: Split) -> list[Path
             "choose a folder with subset, or take everything with split: all."
         )
     return [folder / file for file in chosen]
+
+
+def training_files(folder: Path) -> list[Path]:
+    """The data files in a folder that their names do not hold out."""
+    files = sorted(_data_files(folder))
+    held_out = {file for word in HELD_OUT for file in _named(files, word)}
+    return [folder / file for file in files if file not in held_out]
 
 
 def _data_files(folder: Path) -> Iterator[Path]:

@@ -6,13 +6,17 @@ from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate, compress
+from itertools import accumulate, chain, compress
 from typing import Any, overload
 
 from sapwood.data.layouts import Layout
 from sapwood.data.rows import Row, expand
 from sapwood.errors import DataError
 from sapwood.records import Origin, Task
+
+ROW_OVERHEAD_BYTES = 64
+"""What holding a row takes, besides its JSON."""
+DATA_SOURCES_NOTED = 32
 
 
 @dataclass
@@ -24,9 +28,21 @@ class Part:
     rows: list[bytes | Row] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     numbers: "array[int]" = field(default_factory=lambda: array("q"))
+    data_sources: set[str] = field(default_factory=set)
+    """The `repr` of the first few."""
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def __iter__(self) -> Iterator[Task]:
+        return map(self.task, range(len(self)))
+
+    def add(self, row: bytes | Row, file: str, number: int, data_source: object) -> None:
+        self.rows.append(row)
+        self.files.append(file)
+        self.numbers.append(number)
+        if len(self.data_sources) < DATA_SOURCES_NOTED:
+            self.data_sources.add(repr(data_source))
 
     def task(self, index: int) -> Task:
         return self.layout.task(expand(self.rows[index]), Origin(self.files[index], self.numbers[index]))
@@ -57,7 +73,7 @@ class TaskSet(Sequence[Task]):
         return f"<TaskSet of {len(self):,} tasks>"
 
     def __iter__(self) -> Iterator[Task]:
-        return (part.task(index) for part in self._parts for index in range(len(part)))
+        return chain.from_iterable(self._parts)
 
     @overload
     def __getitem__(self, index: int) -> Task: ...
@@ -78,6 +94,17 @@ class TaskSet(Sequence[Task]):
             return self[self._place(n, len(self), seed, 0)]
         part, turn = whose_turn(n, self._shares)
         return self._parts[part].task(self._place(turn, len(self._parts[part]), seed, part))
+
+    def one_of_each_data_source(self) -> Iterator[Task]:
+        """For each source of the mix, the first task of each of its first few `data_source` values."""
+        for part in self._parts:
+            unseen = set(part.data_sources)
+            for task in part:
+                if repr(task.data_source) in unseen:
+                    unseen.remove(repr(task.data_source))
+                    yield task
+                if not unseen:
+                    break
 
     def keep(self, flags: Sequence[bool]) -> "TaskSet":
         """The rows whose flag is true, with their origins and their sources' weights."""
