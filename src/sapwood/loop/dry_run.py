@@ -80,10 +80,11 @@ def _shrunk(config: Config, scratch: Path) -> Config:
 
 def _other_kinds(checked: Checked, tried: Sequence[Group]) -> list[Task]:
     """A held-out row, and a row for each `data_source` that the step did not draw, so that every judge has run."""
-    held_out = list(checked.tasks.get("eval") or ())
-    seen, tasks = {repr(group.task.data_source) for group in tried}, held_out[:1]
+    held_out = checked.tasks.get("eval")
+    seen, tasks = {repr(group.task.data_source) for group in tried}, held_out[:1] if held_out else []
     if needs_of(checked.config, "train") == "prompt":
-        for task in (task for split in (checked.tasks["train"], held_out) for task in split):
+        splits = filter(None, (checked.tasks["train"], held_out))
+        for task in (task for split in splits for task in split.one_of_each_data_source()):
             if len(tasks) < 32 and repr(task.data_source) not in seen:
                 seen.add(repr(task.data_source))
                 tasks.append(task)

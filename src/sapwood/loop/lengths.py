@@ -1,7 +1,9 @@
 """Checking that every row renders through the chat template and fits the model's context."""
 
 from collections import defaultdict
-from itertools import chain
+from collections.abc import Iterator
+from itertools import chain, islice
+from math import inf
 from typing import NamedTuple
 
 from sapwood.config.schema import Config
@@ -10,7 +12,11 @@ from sapwood.errors import DataError, SapwoodError
 from sapwood.model.codec import Codec
 from sapwood.records import Message, Origin, Task
 from sapwood.rollout.demonstrations import demonstration_groups, turns_of
-from sapwood.rollout.workflow import Workflow
+from sapwood.rollout.runner import Workflow
+
+BATCH_ROWS = 256
+SEAM_TOKENS = 16
+"""More than a message can gain where its first and last word meet the template's text."""
 
 
 def fit_to_context(
@@ -36,24 +42,22 @@ def fit_to_context(
 
     problems, flags = [], []
     left_out: dict[_Limit, list[Origin]] = defaultdict(list)
-    measures = {limit: _Measure(codec, min(limit.tokens or room, room), limit.needs) for limit in limits}
-    for task in map(workflow.prepare, tasks):
-        try:
-            lengths = {limit: measure(task) for limit, measure in measures.items()}
-        except SapwoodError:
-            raise
-        except Exception as error:  # A template may raise anything.
-            problems.append(f"{task.origin}, {field}: the model's chat template refuses it: {error}")
-            continue
-        exceeded = next((limit for limit in limits if limit.tokens and lengths[limit] > limit.tokens), None)
-        flags.append(exceeded is None)
-        if exceeded:
-            left_out[exceeded].append(task.origin)
-        elif not 0 < (length := lengths[limits[-1]]) <= room:
-            problems.append(
-                f"{task.origin}, {field}: has {length:,} tokens, and the context has room for 1 to {room:,}. "
-                f"{fix} {limits[-1].key} to leave such rows out."
-            )
+    measures = [_Measure(codec, min(limit.tokens or room, room), limit.needs) for limit in limits]
+    prepared = map(workflow.prepare, tasks)
+    while batch := list(islice(prepared, BATCH_ROWS)):
+        for task, lengths in zip(batch, _lengths(batch, measures)):
+            if isinstance(lengths, Exception):
+                problems.append(f"{task.origin}, {field}: the model's chat template refuses it: {lengths}")
+                continue
+            exceeded = [limit for limit, length in zip(limits, lengths) if limit.tokens and length > limit.tokens]
+            flags.append(not exceeded)
+            if exceeded:
+                left_out[exceeded[0]].append(task.origin)
+            elif not 0 < lengths[-1] <= room:
+                problems.append(
+                    f"{task.origin}, {field}: has {lengths[-1]:,} tokens, and the context has room for 1 to {room:,}. "
+                    f"{fix} {limits[-1].key} to leave such rows out."
+                )
     if not problems and not any(flags):
         share = "every row of data.{} has" if len(left_out) == 1 else "no row of data.{} is left, and some have"
         problems += [f"{one.key}: {share.format(split)} more than {one.tokens} tokens. Raise it." for one in left_out]
@@ -74,30 +78,62 @@ class _Limit(NamedTuple):
 
 
 class _Measure:
-    """A row's length in tokens, or an upper bound where that is within `enough`: a token has at least one byte."""
+    """Each row's length in tokens, or an upper bound where that is within `enough`. The cheapest bound comes first."""
 
     def __init__(self, codec: Codec, enough: int, needs: Needs) -> None:
         self.codec, self.enough, self.needs = codec, enough, needs
-        self._overheads: dict[tuple[str, ...], int] = {}
+        self._overheads: dict[tuple[object, ...], int] = {}
         self._may_refuse = "raise_exception" in str(codec.tokenizer.chat_template)
 
-    def __call__(self, task: Task) -> int:
-        messages = [*task.messages, *chain.from_iterable(self._replies(task))]
-        # What a template adds to plain messages depends only on their roles, so each pattern is rendered once.
-        plain = not task.tools and all(len(m) == 2 and isinstance(m["content"], str) and m["content"] for m in messages)
-        pattern = (type(task.prompt).__name__, *(message["role"] for message in messages))
-        size = sum(len(message["content"].encode()) for message in messages) if plain else 0
-        if plain and pattern in self._overheads and size + self._overheads[pattern] <= self.enough:
-            if self._may_refuse and self.codec.is_chat(task):
-                for reply in self._replies(task) or [[]]:
-                    self.codec.render([*task.messages, *reply], ask=not reply)
-            return size + self._overheads[pattern]
-        if plain and pattern not in self._overheads:
-            hollow = task.model_copy(
-                update={field: _hollow(getattr(task, field)) for field in ("prompt", "response", "rejected")}
-            )
-            self._overheads[pattern] = self._exact(hollow) + 4 * len(messages)
-        return self._exact(task)
+    def __call__(self, tasks: list[Task]) -> list[float]:
+        lengths = list(map(self._by_bytes, tasks))
+        unsure = [place for place, length in enumerate(lengths) if length > self.enough]
+        closer = self._of_prompts if self.needs == "prompt" else self._of_demonstrations
+        for place, length in zip(unsure, closer([tasks[place] for place in unsure])):
+            lengths[place] = length
+        return lengths
+
+    def _by_bytes(self, task: Task) -> float:
+        """A token has at least one byte."""
+        messages = self._messages(task)
+        if (overhead := self._overhead(task, messages)) is None:
+            return inf
+        if self._may_refuse and self.codec.is_chat(task):
+            for reply in self._replies(task) or [[]]:
+                self.codec.render([*task.messages, *reply], ask=not reply)
+        return overhead + sum([len(message["content"].encode()) for message in messages])
+
+    def _of_prompts(self, tasks: list[Task]) -> list[int]:
+        """The tokenizer gets many texts in one call, and so uses every core."""
+        texts = [self.codec.prompt_text(task) for task in tasks]
+        lengths = [len(text.encode()) + SEAM_TOKENS * len(task.messages) for text, task in zip(texts, tasks)]
+        unsure = [place for place, length in enumerate(lengths) if length > self.enough or not texts[place]]
+        for place, tokens in zip(unsure, self.codec.encode_all([texts[place] for place in unsure])):
+            lengths[place] = len(tokens)
+        return lengths
+
+    def _of_demonstrations(self, tasks: list[Task]) -> Iterator[int]:
+        """Counting the tokens of each message once is far quicker than building every turn's context."""
+        conversations = [self._messages(task) for task in tasks]
+        texts = [self.codec.literal(message["content"]) for messages in conversations for message in messages]
+        counts = map(len, self.codec.encode_all(texts))
+        for task, messages in zip(tasks, conversations):
+            bound = sum(islice(counts, len(messages))) + SEAM_TOKENS * len(messages)
+            overhead = self._overhead(task, messages)
+            yield bound + overhead if overhead and bound + overhead <= self.enough else self._exact(task)
+
+    def _overhead(self, task: Task, messages: list[Message]) -> int | None:
+        """What a template adds to plain messages depends only on their roles, so each pattern is rendered once."""
+        if task.tools or not all(len(message) == 2 and message["content"] for message in messages):
+            return None
+        pattern = (type(task.prompt), *[message["role"] for message in messages])
+        if pattern not in self._overheads:
+            hollow = {field: _hollow(getattr(task, field)) for field in ("prompt", "response", "rejected")}
+            self._overheads[pattern] = self._exact(task.model_copy(update=hollow)) + 4 * len(messages)
+        return self._overheads[pattern]
+
+    def _messages(self, task: Task) -> list[Message]:
+        return task.messages if self.needs == "prompt" else [*task.messages, *chain(*self._replies(task))]
 
     def _replies(self, task: Task) -> list[list[Message]]:
         replies = {"prompt": [], "response": [task.response], "pair": [task.response, task.rejected]}[self.needs]
@@ -108,6 +144,16 @@ class _Measure:
             return len(self.codec.encode(self.codec.prompt_text(task)))
         (group,) = demonstration_groups(self.codec, [task], [0], 0, paired=self.needs == "pair")
         return max(len(leaf.context()) for item in group.items for leaf in item.rollout.leaves)
+
+
+def _lengths(tasks: list[Task], measures: list[_Measure]) -> list[tuple[float, ...] | Exception]:
+    """For each task, its length by each measure, or what the template raised."""
+    try:
+        return list(zip(*(measure(tasks) for measure in measures)))
+    except SapwoodError:
+        raise
+    except Exception as error:  # A template may raise anything.
+        return [error] if len(tasks) == 1 else [found for task in tasks for found in _lengths([task], measures)]
 
 
 def _hollow(value: str | list[dict[str, str]] | None) -> str | list[dict[str, str]] | None:
