@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +17,18 @@ from sapwood.model.language_model import LanguageModel
 
 def load_network(config: Config, dtype: torch.dtype) -> Any:
     """On the CPU. Only safetensors are read, because a pickle can run code."""
-    with reading_model(config.model):
+    # An index or a config can name a pickle despite `use_safetensors`. Transformers calls this before it loads one.
+    with reading_model(config.model), patch("transformers.modeling_utils.check_torch_load_is_safe", _refuse_pickle):
         network = AutoModelForCausalLM.from_pretrained(
             str(config.model), dtype=dtype, use_safetensors=True, trust_remote_code=config.trust_remote_code
         )
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # The default kernel has no soft cap.
     return network
+
+
+def _refuse_pickle() -> None:
+    raise ValueError("Its weights are a pickle, which can run code. Convert them to safetensors.")
 
 
 def load_model(config: Config) -> LanguageModel:
