@@ -111,6 +111,27 @@ def test_the_other_sources_of_a_mix_stay_and_so_do_the_curated_ones_settings(pro
         curated_source(report, config.data.train[1])
 
 
+def test_a_folder_stands_for_the_output_only_if_it_has_nothing_else_to_train_on(project):
+    config = project.tasks(numbered(2), [], run={"data": {"train": "ranked"}}, output_buffer={"path": "ranked"})
+    report = curate(config)
+    project.write("ranked/test.jsonl", numbered(1))
+    assert len(load_tasks(curated_source(report, config.data.train), config.data)) == 2
+    project.write("ranked/extra.jsonl", numbered(1))
+    with pytest.raises(ConfigError, match=r"but also extra\.jsonl"):
+        curated_source(report, config.data.train)
+
+
+@pytest.mark.parametrize("place", ["data", "pipeline", "input"])
+def test_keys_name_their_columns_in_any_letter_case(project, place):
+    project.write("more.csv", "AUFGABE;Answer\nZwei?;2\n")
+    keys = {place: {"prompt_key": "aufgabe"}}
+    inputs = [{"path": name, "format": keys.get("input")} for name in ("raw.jsonl", "more.csv")]
+    settings = {"input_buffers": inputs, "format": keys.get("pipeline"), "priority_weights": {"diversity": 0}}
+    config = project.tasks([{"Aufgabe": "Eins?", "answer": "1"}], [], run={"data": keys.get("data")}, **settings)
+    report = curate(config)
+    assert (project.output(report, "Aufgabe"), project.output(report, "answer")) == (["Eins?", "Zwei?"], ["1", "2"])
+
+
 def test_a_mapping_never_overwrites_a_column(project):
     inputs = [{"path": "raw.jsonl", "format": {"prompt_key": "question"}}]
     with pytest.raises(DataError, match="row 1: the input's format would overwrite the column 'answer'"):

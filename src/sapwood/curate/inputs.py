@@ -1,24 +1,23 @@
 """Reading the task pipeline's inputs under one set of column names."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from math import ceil
+from typing import Any
 
 from sapwood.config.curate import FormatConfig, InputBuffer, TaskPipelineConfig
-from sapwood.config.data import DataConfig, SourceConfig
+from sapwood.config.data import ColumnKeys, DataConfig, SourceConfig
 from sapwood.curate.rows import STATS, Row
 from sapwood.data import read_rows
-from sapwood.data.columns import NAMES, Keys, filled_cells, normal
+from sapwood.data.columns import NAMES, Keys, filled_cells, normal, spelling
 from sapwood.data.rows import BadRow
 from sapwood.errors import DataError
 from sapwood.records import Origin
 
-ROLES = ("prompt_key", "response_key", "messages_key", "chosen_key", "rejected_key")
-
 
 def named_columns(names: FormatConfig) -> dict[str, str]:
-    return {role: column for role in ROLES if (column := getattr(names, role))}
+    return {role: column for role in ColumnKeys.model_fields if (column := getattr(names, role))}
 
 
 class Inputs:
@@ -28,15 +27,16 @@ class Inputs:
         self.counts = {buffer.path: 0 for buffer in self._buffers}
         # Opening every input now means that a misspelt one is found before the first is paid for.
         origin, first = [_first_row(buffer) for buffer in self._buffers][0]  # noqa: RUF015
-        in_data = {"prompt_key": data.prompt_key, "response_key": data.response_key or data.answer_key}
-        own = {role: in_data.get(role) or name for role, name in named_columns(self._buffers[0].format).items()}
-        self.named = own | named_columns(settings.format)
-        """The columns that the pipeline's settings name, as the output has them."""
         try:
+            response = data.response_key or data.answer_key
+            in_data = _as_spelt(first, {"prompt_key": data.prompt_key, "response_key": response})
+            own = {role: in_data.get(role) or name for role, name in named_columns(self._buffers[0].format).items()}
+            self.named = _as_spelt(first, own | named_columns(settings.format))
+            """The columns that the pipeline's settings name, as the output has them."""
             cells = {part: cell.field for part, cell in filled_cells(first, Keys()).items()}
         except BadRow as problem:
             raise DataError(f"{origin}{problem}") from None
-        conversation = self.named.get("messages_key") or data.messages_key
+        conversation = self.named.get("messages_key") or (data.messages_key and spelling(first, data.messages_key))
         recognised = {
             "prompt_key": conversation or cells.get("prompt") or cells.get("messages"),
             "response_key": cells.get("response") or cells.get("answer"),
@@ -63,18 +63,29 @@ class Inputs:
             deque(rows, maxlen=0)
 
     def _rows(self, buffer: InputBuffer) -> Iterator[Row]:
-        targets = {
-            own: self._columns.get(role, role.removesuffix("_key"))
-            for role, own in named_columns(buffer.format).items()
-        }
+        own = named_columns(buffer.format)
+        targets = {name: self._columns.get(role, role.removesuffix("_key")) for role, name in own.items()}
+        others = [name for role, name in self._columns.items() if role not in own]
         for origin, data in read_rows(_source(buffer)):
             stats = data.pop(STATS, None) or {}
             if not isinstance(stats, dict):
                 raise DataError(f"{origin}, {STATS}: expected an object of stats. Remove the column.")
             row = Row(origin, data, {name: value for name, value in stats.items() if value is not None})
-            if targets:
-                _rename(row, targets)
+            try:
+                renames = {
+                    found: name for name in others if name not in data and (found := spelling(data, name)) != name
+                }
+                renames |= {spelling(data, name): target for name, target in targets.items()}
+            except BadRow as problem:
+                raise DataError(f"{origin}{problem}") from None
+            if renames:
+                _rename(row, renames)
             yield row
+
+
+def _as_spelt(row: dict[str, Any], keys: Mapping[str, str | None]) -> dict[str, str]:
+    """As in `data`, a key names its column in any letter case."""
+    return {role: spelling(row, key) for role, key in keys.items() if key}
 
 
 def _rename(row: Row, targets: dict[str, str]) -> None:

@@ -23,6 +23,7 @@ from sapwood.curate.recipe import Ledger, Recipe, build
 from sapwood.curate.report import REPORT_FILE, CurationReport
 from sapwood.curate.rows import Row, as_json
 from sapwood.curate.sentence import as_yaml, recipe_for, save_recipe
+from sapwood.data.sources import training_files
 from sapwood.errors import ConfigError, DataError
 
 TASKS_FILE = "tasks.jsonl"
@@ -79,7 +80,17 @@ def curated_source(report: CurationReport, train: Any = None) -> SourceConfig | 
 
 
 def _is_curated(path: str | None, report: CurationReport) -> bool:
-    return path is not None and (path in report.inputs or Path(path).resolve() in (report.output, report.output.parent))
+    if path is None:
+        return False
+    if (folder := Path(path).resolve()) != report.output.parent:
+        return path in report.inputs or folder == report.output
+    ours = {report.output, folder / REPORT_FILE, *(Path(each).resolve() for each in report.inputs)}
+    if others := [file.name for file in training_files(folder) if file not in ours]:
+        raise ConfigError(
+            f"data.train: {path} holds the task pipeline's output, but also {others[0]}. "
+            f"Name {report.output.name} itself, and list any other files to train on."
+        )
+    return True
 
 
 def _earlier_report(folder: Path) -> CurationReport | None:
