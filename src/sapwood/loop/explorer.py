@@ -2,7 +2,6 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import NoReturn
@@ -24,15 +23,9 @@ FAILURES_IN_A_ROW = 4
 
 class Explorer:
     def __init__(
-        self,
-        runner: Runner,
-        tasks: TaskSet,
-        buffer: ReplayBuffer,
-        monitor: Monitor,
-        background: asyncio.TaskGroup,
-        shape: Callable[[Group], Awaitable[None]] | None = None,
+        self, runner: Runner, tasks: TaskSet, buffer: ReplayBuffer, monitor: Monitor, background: asyncio.TaskGroup
     ) -> None:
-        self.runner, self.tasks, self.buffer, self.monitor, self.shape = runner, tasks, buffer, monitor, shape
+        self.runner, self.tasks, self.buffer, self.monitor = runner, tasks, buffer, monitor
         self.config = config = runner.config
         self._keeps = group_filter(config.buffer.filter)
         self._background = background
@@ -53,7 +46,7 @@ class Explorer:
         """The batch of `step`. Sampling for the steps up to `horizon` starts too."""
         size, refills = self.config.train.prompts_per_step, self.config.buffer.max_refills
         wanted = (horizon - step + 1) * size + self.config.rollout.partial
-        self._lost.clear()
+        self._lost = self.buffer.lost(step)
         while True:
             for group in self.buffer.stale(step - 1):
                 if running := self._running.pop(group.id, None):
@@ -101,11 +94,7 @@ class Explorer:
         settings = self.config.rollout
         changed, sampled = partial(self._changed, group), partial(self._end_sampling, group)
         await self.runner.complete(group, settings.group_size, settings.temperature, changed, sampled)
-        if any(item.reward is not None for item in group.items):
-            if self.shape:
-                with self.runner.timer("judge"):
-                    await self.shape(group)
-            self.runner.workflow.credit(group)
+        await self.runner.credit(group)
         state, reason = self._verdict(group)
         self.buffer.settle(group, state, reason)
         del self._running[group.id]
@@ -129,6 +118,7 @@ class Explorer:
             if any(item.judger.errors for item in group.items):
                 self.buffer.reopen(group)
         self.buffer.save()
+        self.buffer.renew_refills()
         raise RunError(message)
 
     def _verdict(self, group: Group) -> tuple[GroupState, str | None]:

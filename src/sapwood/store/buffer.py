@@ -9,6 +9,7 @@ from sapwood.store.run_store import RunStore
 
 # Steps that a group may lag where nothing makes it wait its turn: a paused long reply, or one of low priority.
 DEFAULT_SLACK = 4
+_REFILLS_FROM = "refills from draw"
 
 
 class ReplayBuffer:
@@ -47,6 +48,15 @@ class ReplayBuffer:
         if state != "returned":
             del self.groups[group.id]
         self.touch(group)
+
+    def lost(self, step: int) -> list[Group]:
+        """What an earlier process drew for `step` in vain, which counts against its refills."""
+        first = self._store.get(_REFILLS_FROM, 0)
+        return [group for group in self._store.lost_groups(step) if group.id >= first]
+
+    def renew_refills(self) -> None:
+        """For a run that is giving up. Whoever resumes it may have mended the cause."""
+        self._store.put(_REFILLS_FROM, self.next_draw)
 
     def reopen(self, group: Group) -> None:
         """Leave a failed group in the store as unfinished, for the next process."""
@@ -88,5 +98,5 @@ class ReplayBuffer:
 
     def save(self) -> None:
         if self._unsaved:
-            self._store.save(self._unsaved.values())
+            self._store.save_progress(self._unsaved.values())
             self._unsaved.clear()

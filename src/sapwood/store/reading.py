@@ -30,7 +30,19 @@ class Reader:
         task = _task(loads(task_record))
         replies = self.db.execute("SELECT response, record FROM replies WHERE key = ? ORDER BY position", (key,))
         items = [self._item(loads(item), response, task) for response, item in replies]
+        self._catch_up(key, items, task)
         return Group.model_construct(task=task, prompt=self.nodes[prompt], items=items, **loads(record))
+
+    def _catch_up(self, key: int, items: list[Item], task: Task) -> None:
+        for position, messages, turns, record in self.db.execute(
+            "SELECT position, messages, turns, record FROM journal WHERE key = ? ORDER BY rowid", (key,)
+        ):
+            item = self._item(loads(record), "", task)
+            if position < len(items):
+                earlier = items[position].agent
+                earlier.messages[messages:], earlier.turns[turns:] = item.agent.messages, item.agent.turns
+                item.agent.messages, item.agent.turns = earlier.messages, earlier.turns
+            items[position : position + 1] = [item]
 
     def _item(self, record: dict[str, Any], response: str, task: Task) -> Item:
         rollout, agent = {"response": response} | record["rollout"], record["agent"]

@@ -9,6 +9,7 @@ from sapwood.errors import DataError
 from sapwood.records import Group, Item
 from sapwood.store.database import Database
 from sapwood.store.encoding import dumps, loads
+from sapwood.store.journal import Journal
 from sapwood.store.reading import Reader, weight_versions, why_left_out
 from sapwood.store.records import LeftOut, Trace
 from sapwood.store.writing import TRAINING, Writer
@@ -22,6 +23,7 @@ class RunStore:
 
     def __init__(self, path: str | Path, read_only: bool = False) -> None:
         self.database = Database(path, read_only)
+        self._journal = Journal()
 
     def __enter__(self) -> Self:
         return self
@@ -36,6 +38,13 @@ class RunStore:
         """Store the groups as they stand now, and log what happened to them since they were last saved."""
         with self._writing() as writer:
             writer.write(groups)
+
+    def save_progress(self, groups: Iterable[Group]) -> None:
+        """`save` for training groups. Of an unfinished one, only new turns, replies and scores are written."""
+        journal, self._journal = self._journal, Journal()  # If this fails, nothing may count as written.
+        with self._writing() as writer:
+            journal.write(writer, groups)
+        self._journal = journal
 
     def record_batch(self, step: int, groups: Iterable[Group]) -> None:
         """Save the groups, and remember that they are this step's batch, in this order."""
@@ -69,6 +78,16 @@ class RunStore:
         """The training groups that are running, paused or returned, by id."""
         with self.reading() as reader:
             keys = reader.db.execute(f"SELECT key FROM groups INDEXED BY open_groups WHERE {_OPEN} ORDER BY id")
+            return [reader.group(key) for (key,) in keys]
+
+    def lost_groups(self, step: int) -> list[Group]:
+        """The training groups that were drawn for this step, and failed or were dropped."""
+        with self.reading() as reader:
+            keys = reader.db.execute(
+                """SELECT key FROM groups INDEXED BY groups_by_step WHERE last_step = ? AND eval_step = ?
+                AND state IN ('failed', 'dropped')""",
+                (step, TRAINING),
+            )
             return [reader.group(key) for (key,) in keys]
 
     def history(self) -> Iterator[tuple[Group, list[int]]]:

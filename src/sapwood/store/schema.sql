@@ -73,6 +73,16 @@ CREATE TABLE replies (
     UNIQUE (key, position)
 );
 
+-- What became of an unfinished group's items since its rows above were written, oldest first.
+CREATE TABLE journal (
+    key INTEGER NOT NULL REFERENCES groups ON DELETE CASCADE,
+    position INTEGER NOT NULL,
+    messages INTEGER NOT NULL,             -- how many of the item's earlier ones come before those in `record`
+    turns INTEGER NOT NULL,
+    record TEXT NOT NULL
+);
+CREATE INDEX journal_by_group ON journal (key);
+
 CREATE TABLE events (
     key INTEGER NOT NULL REFERENCES groups ON DELETE CASCADE,
     time REAL NOT NULL,

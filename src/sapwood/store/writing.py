@@ -3,7 +3,7 @@
 import json
 import time
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from sqlite3 import Connection
 from struct import pack
 from typing import Any
@@ -44,6 +44,31 @@ class Writer:
         self.db.execute(f"DELETE FROM groups WHERE key IN {_EACH}", listed)
         self._free_nodes(nodes)
 
+    def hold(self, key: int, ends: Iterable[Node]) -> None:
+        """Add to a stored group the nodes that it lacks, of these and their ancestors."""
+
+        def is_held(node: Node) -> bool:
+            held = self.db.execute("SELECT node FROM holds WHERE key = ? AND node = ?", (key, node.id)).fetchone()
+            if held:
+                (self.node_ids[node],) = held
+            return bool(held)
+
+        rows = [(key, self._node_id(node, set())) for node in _with_ancestors(ends, is_held)]
+        self.db.executemany("INSERT OR IGNORE INTO holds VALUES (?, ?)", rows)
+
+    def record(self, item: Item, own_task: bool) -> dict[str, Any]:
+        """An item whose nodes are stored, as plain values."""
+        ids, rollout = self.node_ids, item.rollout
+        leaves = {"leaf": rollout.leaf and ids[rollout.leaf], "side_leaves": [ids[end] for end in rollout.side_leaves]}
+        turns = [vars(turn) | {"node": ids[turn.node]} for turn in item.agent.turns]
+        return vars(item) | {
+            "uid": vars(item.uid),
+            "data": _task_record(item.data) if own_task else None,
+            "rollout": vars(rollout) | leaves,
+            "judger": vars(item.judger),
+            "agent": vars(item.agent) | {"turns": turns},
+        }
+
     def _write_group(self, group: Group) -> int:
         db, identity = self.db, _identity(group)
         stored = db.execute("SELECT key, record FROM groups WHERE eval_step = ? AND id = ?", identity).fetchone()
@@ -52,7 +77,8 @@ class Writer:
         if before.get("use_count", 0) > group.use_count:
             group = group.model_copy(update=before)
         held = {node for (node,) in db.execute("SELECT node FROM holds WHERE key = ?", (key,))}
-        needed = {self._node_id(node, held) for node in _nodes(group)}
+        ends = [group.prompt, *(end for item in group.items for end in ends_of(item))]
+        needed = {self._node_id(node, held) for node in _with_ancestors(ends)}
         state = (group.state, group.reason and storable(group.reason))
         source, row = group.task.origin
         record = dumps({name: value for name, value in group if name not in ("task", "prompt", "items")})
@@ -64,6 +90,7 @@ class Writer:
         ).fetchone()
         db.executemany("INSERT INTO holds VALUES (?, ?)", [(key, node) for node in needed - held])
         db.executemany("DELETE FROM holds WHERE key = ? AND node = ?", [(key, node) for node in held - needed])
+        db.execute("DELETE FROM journal WHERE key = ?", (key,))
         self._released |= held - needed
 
         events = list(self._write_items(key, group.items))
@@ -132,22 +159,10 @@ class Writer:
         self.db.execute(f"INSERT INTO words (rowid, text) SELECT {_INDEXED_TEXT}", (json.dumps(reworded),))
 
     def _reply(self, item: Item, group: Group, group_task: str) -> tuple[str, str, str]:
-        ids, response = self.node_ids, storable(item.rollout.response)
-        rollout = vars(item.rollout) | {
-            "leaf": item.rollout.leaf and ids[item.rollout.leaf],
-            "side_leaves": [ids[leaf] for leaf in item.rollout.side_leaves],
-        }
+        response = storable(item.rollout.response)
+        record = self.record(item, item.data is not group.task and dumps(_task_record(item.data)) != group_task)
         if response == item.rollout.response:
-            del rollout["response"]
-        turns = [vars(turn) | {"node": ids[turn.node]} for turn in item.agent.turns]
-        own_task = item.data is not group.task and dumps(_task_record(item.data)) != group_task
-        record = vars(item) | {
-            "uid": vars(item.uid),
-            "data": _task_record(item.data) if own_task else None,
-            "rollout": rollout,
-            "judger": vars(item.judger),
-            "agent": vars(item.agent) | {"turns": turns},
-        }
+            del record["rollout"]["response"]
         return response, message_text(list(_said(item.agent.messages))), dumps(record)
 
     def _rows(self, table: str, key: int) -> list[tuple[Any, ...]]:
@@ -177,15 +192,19 @@ def _identity(group: Group) -> tuple[int, int]:
     return group.step if group.split == "eval" else TRAINING, group.id
 
 
-def _nodes(group: Group) -> dict[Node, None]:
-    """Every node that the group needs, parents first."""
-    ends: list[Node | None] = [group.prompt]
-    for item in group.items:
-        ends += [*item.rollout.side_leaves, item.rollout.leaf, *(turn.node for turn in item.agent.turns)]
+def ends_of(item: Item) -> list[Node]:
+    """The nodes that its record names."""
+    rollout = item.rollout
+    return [*rollout.side_leaves, *([rollout.leaf] if rollout.leaf else []), *(turn.node for turn in item.agent.turns)]
+
+
+def _with_ancestors(ends: Iterable[Node], is_known: Callable[[Node], bool] = lambda node: False) -> dict[Node, None]:
+    """Parents first, and only those below any that is known."""
     nodes: dict[Node, None] = {}
+    node: Node | None
     for node in ends:
         branch = []
-        while node is not None and node not in nodes:
+        while node is not None and node not in nodes and not is_known(node):
             branch.append(node)
             node = node.parent
         nodes.update(dict.fromkeys(reversed(branch)))

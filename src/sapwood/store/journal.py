@@ -1,0 +1,71 @@
+"""Saving a group that is still being made, at the cost of what is new in it and not of all that it holds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from sapwood.records import AgentTrace, Group, GroupState, Item
+from sapwood.store.encoding import dumps
+from sapwood.store.writing import Writer, ends_of
+
+
+class _Mark(NamedTuple):
+    """How far an item had got when it was saved. An attempt only ever adds to its trace's messages and turns."""
+
+    trace: AgentTrace
+    messages: int
+    turns: int
+    rest: tuple[Any, ...]
+
+    @classmethod
+    def of(cls, item: Item) -> Self:
+        trace, rollout = item.agent, item.rollout
+        rest = (rollout.leaf, rollout.finish_reason, item.retry_times, len(item.judger.reward), {**trace.extra_info})
+        return cls(trace, len(trace.messages), len(trace.turns), rest)
+
+
+@dataclass
+class _Saved:
+    group: Group
+    key: int
+    state: GroupState
+    marks: dict[int, _Mark]
+    room: int
+    """Entries until it is written whole again, for the viewer's lists. That is when it has doubled."""
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._saved: dict[int, _Saved] = {}
+
+    def write(self, writer: Writer, groups: Iterable[Group]) -> None:
+        whole = []
+        for group in groups:
+            saved = self._saved.get(group.id)
+            if saved and saved.group is group and saved.state == group.state and saved.room > 0:
+                self._append(writer, saved)
+            else:
+                self._saved.pop(group.id, None)
+                whole.append(group)
+        for group, key in zip(whole, writer.write(whole) if whole else ()):
+            if group.state in ("running", "paused"):
+                marks, size = map(_Mark.of, group.items), sum(1 + len(item.agent.turns) for item in group.items)
+                self._saved[group.id] = _Saved(group, key, group.state, dict(enumerate(marks)), size)
+
+    def _append(self, writer: Writer, saved: _Saved) -> None:
+        for position, item in enumerate(saved.group.items):
+            before, now = saved.marks.get(position), _Mark.of(item)
+            if before is None or before.trace is not now.trace:
+                messages = turns = 0
+            elif before == now:
+                continue
+            else:
+                messages, turns = before.messages, before.turns
+            news = {"messages": now.trace.messages[messages:], "turns": now.trace.turns[turns:]}
+            latest = item.model_copy(update={"agent": now.trace.model_copy(update=news)})
+            writer.hold(saved.key, ends_of(latest))
+            record = dumps(writer.record(latest, own_task=item.data is not saved.group.task))
+            writer.db.execute(
+                "INSERT INTO journal VALUES (?, ?, ?, ?, ?)", (saved.key, position, messages, turns, record)
+            )
+            saved.marks[position], saved.room = now, saved.room - 1
