@@ -1,6 +1,5 @@
 """The one loop. Lock-step, overlap, resuming, the two-process modes and the dry run are all this loop."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -10,6 +9,7 @@ from sapwood.learn.samples import samples_of
 from sapwood.loop.explorer import Explorer
 from sapwood.loop.figures import batch_figures
 from sapwood.loop.keeper import Keeper
+from sapwood.loop.partner import Partner
 from sapwood.loop.placement import Place, Placement
 from sapwood.loop.preflight import Checked
 from sapwood.loop.schedule import Schedule
@@ -19,8 +19,6 @@ from sapwood.rollout.demonstrations import demonstration_groups
 from sapwood.rollout.runner import Runner
 from sapwood.store import RunStore
 from sapwood.store.buffer import ReplayBuffer
-
-POLL_SECONDS = 0.1
 
 
 class Loop:
@@ -44,9 +42,9 @@ class Loop:
     async def explore(self) -> None:
         """Make batches for another process to train on, with the weights of its checkpoints."""
         for step in range(max(self.store.last_batch(), self.schedule.warmup) + 1, self.schedule.steps + 1):
+            trainer = Partner(self.config.output, "train", self.monitor)
             while (horizon := self.schedule.horizon(await self.keeper.follow())) < step and not self.keeper.stopped:
-                self.monitor.activity("Waiting for the train process")
-                await asyncio.sleep(POLL_SECONDS)
+                await trainer.wait()
             if self.keeper.stopped:
                 return
             groups = await self.explorer.collect(step, horizon)
@@ -76,11 +74,11 @@ class Loop:
         """A batch that is in the store was made before a crash or by the explore process, and is not made again."""
         if step <= self.schedule.warmup:
             return []
+        explorer = Partner(self.config.output, "explore", self.monitor)
         while (stored := self.store.batch(step)) is None:
             if self.config.mode != "train":
                 return await self.explorer.collect(step, self.schedule.horizon(step - 1))
-            self.monitor.activity("Waiting for the explore process")
-            await asyncio.sleep(POLL_SECONDS)
+            await explorer.wait()
         return stored
 
     def _demonstrations(self, step: int) -> list[Group]:
@@ -116,10 +114,10 @@ async def open_loop(
         placement = await stack.enter_async_context(place(config, checked.codec, dry))
         if placement.flat_reason:
             monitor.note(f"{config.model} takes flat rows and not a tree, because {placement.flat_reason}.")
-        runner = Runner(config, checked.codec, placement.sampler, checked.panel, checked.workflow)
         shape = checked.pipeline.process if checked.pipeline else None
+        runner = Runner(config, checked.codec, placement.sampler, checked.panel, checked.workflow, shape)
         async with task_group() as background:
-            explorer = Explorer(runner, checked.tasks["train"], ReplayBuffer(store, config), monitor, background, shape)
+            explorer = Explorer(runner, checked.tasks["train"], ReplayBuffer(store, config), monitor, background)
             try:
                 yield Loop(checked, store, placement, runner, explorer, dry)
             finally:
