@@ -35,7 +35,8 @@ def write_prompts(config: str | Path, destination: str | Path, split: Literal["t
     checked = check(settings, {split: getattr(settings.data, split)})
     with Path(destination).open("w") as file:
         for task in checked.tasks[split]:
-            prompt = checked.codec.prompt_text(checked.workflow.prepare(task))
+            tokens = checked.codec.encode(checked.codec.prompt_text(checked.workflow.prepare(task)))
+            prompt = checked.codec.decode(tokens, special=True)
             print(json.dumps({"input": prompt, "label": ROW + dumps(vars(task))}), file=file)
 
 
@@ -133,7 +134,8 @@ class Executor:
         elif runner.config.agent:
             raise DataError("label: an agent needs whole rows. Give OpenRLHF the file that write_prompts makes.")
         else:  # OpenRLHF has applied the template.
-            task = Task(origin=Origin("OpenRLHF's prompts", number + 1), prompt=prompt, answer=label or None)
+            answer = None if label == "" else label  # It gives "" for no label, and 0 is an answer.
+            task = Task(origin=Origin("OpenRLHF's prompts", number + 1), prompt=prompt, answer=answer)
             if problems := runner.panel.problems([task]):
                 raise DataError(*problems)
             group = Group(id=number, task=task, prompt=Node(None, codec.encode(prompt), "prompt"))

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, Po
 from sapwood.config.base import Code, Section
 from sapwood.config.sandbox import SandboxConfig
 
+MOST_TURNS = 10_000
+
 
 def _listed(given: Any) -> Any:
     return [given] if isinstance(given, str) or callable(given) else given
@@ -30,7 +32,7 @@ class AgentConfig(Section):
     """Each episode's workspace and its limits. By default an empty one, if a tool or `setup_key` needs it."""
     setup_key: str | None = None
     """The column with a shell command that prepares a row's workspace."""
-    max_turns: PositiveInt = 30
+    max_turns: Annotated[int, Field(ge=1, le=MOST_TURNS)] = 30
     """The most replies in one episode."""
     max_output_chars: Annotated[int, Field(ge=2)] = 8000
     """A longer result keeps its start and its end, this many characters in all."""

@@ -19,8 +19,7 @@ from sapwood.monitor import Monitor
 from sapwood.records import Group, Item, Node, Task
 from sapwood.rollout.agents import AgentWorkflow
 from sapwood.rollout.choice import workflow_for
-from sapwood.rollout.runner import Runner
-from sapwood.rollout.workflow import Workflow
+from sapwood.rollout.runner import Runner, Workflow
 from sapwood.sampling.local import local_sampler
 from sapwood.sampling.request import Sampler
 

@@ -13,7 +13,7 @@ from sapwood.errors import ConfigError, DataError, InputError, suggestion
 from sapwood.judges.panel import Panel
 from sapwood.loop.filters import group_filter
 from sapwood.rollout.choice import workflow_for
-from sapwood.rollout.workflow import Workflow
+from sapwood.rollout.runner import Workflow
 
 if TYPE_CHECKING:
     from sapwood.model.codec import Codec
@@ -32,7 +32,7 @@ class Checked:
     @property
     def fingerprints(self) -> dict[str, str]:
         """Of the datasets that decide what the run ends with."""
-        selects = self.config.eval.keep_best or self.config.eval.patience
+        selects = self.config.eval.selects
         return {split: tasks.fingerprint for split, tasks in self.tasks.items() if split != "eval" or selects}
 
 
@@ -80,7 +80,8 @@ def check(config: Config, sources: dict[Split, Any], inline: bool = False, local
             tasks[split] = load_tasks(source, config.data, split, needs_of(config, split))
             warnings += tasks[split].warnings
     sampled = [tasks[split] for split in tasks if needs_of(config, split) == "prompt"]
-    if sampled and not (config.judges or workflow.gives_reward or config.agent):
+    will_sample = sampled or ("train" not in sources and needs_of(config, "train") == "prompt")
+    if will_sample and not (config.judges or workflow.gives_reward or config.agent):
         problems.errors.append(
             ConfigError("judges: missing. Add one, such as {use: math} or {use: 'rewards.py:score'}.")
         )

@@ -61,6 +61,10 @@ class Rollout(Record):
     def finished(self) -> bool:
         return self.finish_reason in ("stop", "length", "tool_call")
 
+    @property
+    def ended(self) -> bool:
+        return self.finished or self.finish_reason == "failed"
+
 
 class Judgement(Record):
     reward: dict[str, float | None] = Field(default_factory=dict)

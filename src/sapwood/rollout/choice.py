@@ -2,7 +2,7 @@
 
 from sapwood.config.agent import AgentConfig
 from sapwood.config.schema import Config
-from sapwood.rollout.workflow import Workflow
+from sapwood.rollout.runner import Workflow
 
 
 def workflow_for(config: Config, inline: bool = False) -> Workflow:

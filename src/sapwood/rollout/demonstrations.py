@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from os.path import commonprefix
 
 from sapwood.errors import ConfigError
-from sapwood.model.codec import Codec
+from sapwood.model.codec import END_THINK, THINK, Codec
 from sapwood.records import Group, Ids, Item, Message, Node, Rollout, Task, Tokens, TokenTree
 from sapwood.records.prefixes import shared_length
 from sapwood.records.tree import graft
 
-THINK, END_THINK = "<think>", "</think>"
 PLACEHOLDER = "\ue000"
 
 
@@ -47,7 +46,8 @@ def _rollout(codec: Codec, task: Task, prompt: Node, reply: str | list[Message])
             continue
         said.append(content := messages[index].get("content") or "")
         if is_chat:
-            asked, answered = _turn_texts(codec, task, messages[:index], messages[index])
+            content = codec.literal(content)
+            asked, answered = _turn_texts(codec, task, messages[:index], codec.literal(messages[index]))
         else:
             asked = codec.prompt_text(task, prefixed=False)
             answered = asked + content

@@ -1,25 +1,70 @@
 """From tasks to judged groups. Training, evaluation and the dry run all come through here."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
 
 from sapwood.config.schema import Config
 from sapwood.judges.panel import Panel
-from sapwood.model.codec import Codec
 from sapwood.monitor.timer import StageTimer
-from sapwood.records import Group, Task, TokenTree
+from sapwood.records import Group, Item, Task, TokenTree
 from sapwood.rollout.stage import Stage
-from sapwood.rollout.workflow import Workflow
 from sapwood.sampling.request import Sampler, Sampling
+
+if TYPE_CHECKING:
+    from sapwood.model.codec import Codec
+
+
+class Workflow:
+    """How a group's replies come about. This one samples one reply for each item, and agents replace its parts."""
+
+    provides: Collection[str] = ()
+    """The names that it passes to judges."""
+    gives_reward = False
+    """Whether it can score replies with no judge."""
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        return None
+
+    def prepare(self, task: Task) -> Task:
+        """The task as the model will see it, for example with the schemas of tools."""
+        return task
+
+    def problems(self, tasks: Iterable[Task]) -> list[str]:
+        """Why rows cannot be run, each with its file, row and field."""
+        return []
+
+    async def run(self, stage: Stage) -> None:
+        """Fill `stage.group.items`. After a resume, some are there already, finished or not."""
+
+        async def finish(item: Item) -> None:
+            await stage.attempt(item, self.episode)
+            stage.judge(item)
+
+        await stage.for_each_item(finish)
+
+    def credit(self, group: Group) -> None:
+        """Give turns their own rewards and advantages, once the group's rewards are final."""
+
+    async def episode(self, item: Item, stage: Stage) -> None:
+        """One attempt at one item, from wherever its rollout stands."""
+        rollout, reply = item.rollout, await stage.next_reply(item, stage.sampling)
+        rollout.leaf, rollout.finish_reason = reply.node, reply.finish_reason
+        rollout.response = stage.config.data.reply_prefix + stage.codec.reply_text(reply.tokens, stage.sampling.stop)
 
 
 @dataclass
 class Runner:
     config: Config
-    codec: Codec
+    codec: "Codec"
     sampler: Sampler
     panel: Panel
     workflow: Workflow
+    shape: Callable[[Group], Awaitable[None]] | None = None
+    """The experience pipeline."""
     timer: StageTimer = field(default_factory=StageTimer)
     tree: TokenTree = field(default_factory=TokenTree)
 
@@ -54,3 +99,11 @@ class Runner:
         finally:
             for judging in stage.judging:
                 judging.cancel()
+
+    async def credit(self, group: Group) -> None:
+        """For training, shape a complete group's rewards, and share them out among an agent's turns."""
+        if any(item.reward is not None for item in group.items):
+            if self.shape:
+                with self.timer("judge"):
+                    await self.shape(group)
+            self.workflow.credit(group)

@@ -1,11 +1,12 @@
 """What a workflow may use while it makes one group's replies."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
 
+from sapwood.concurrency import together
 from sapwood.config.schema import Config
 from sapwood.errors import RunError
 from sapwood.judges.panel import Panel
@@ -45,9 +46,23 @@ class Stage:
         uid = Ids(env=env, root_id=group.id, action_id=group.id, observation_id=index, version=self.sampler.version)
         return Item(uid=uid, data=group.task, rollout=Rollout(leaf=group.prompt))
 
+    async def for_each_item(self, work: Callable[[Item], Coroutine[Any, Any, None]]) -> None:
+        """On all of them at once, after filling the group up to its size."""
+        items = self.group.items
+        items += map(self.new_item, range(len(items), self.size))
+        await together(map(work, items))
+
     def seed(self, item: Item) -> int:
         """Tokens are drawn by seed and position, so one seed serves every turn of an attempt."""
         return derive_seed(self.config.seed, self.group.split, self.group.id, item.uid.observation_id, item.retry_times)
+
+    async def next_reply(self, item: Item, sampling: Sampling, will_continue: bool = False) -> Reply:
+        """From the item's leaf, which follows the reply through its pauses so that a crash keeps those tokens."""
+
+        def keep(node: Node) -> None:
+            item.rollout.leaf, item.rollout.finish_reason = node, "paused"
+
+        return await self.reply(item.rollout.leaf or self.group.prompt, self.seed(item), sampling, will_continue, keep)
 
     async def reply(
         self,
@@ -78,7 +93,7 @@ class Stage:
     async def attempt(self, item: Item, episode: Callable[[Item, "Stage"], Awaitable[None]]) -> None:
         """Run `episode` under the time limit, and start it afresh if it fails. Only the last attempt leaves a trace."""
         settings = self.config.rollout
-        while not (item.rollout.finished or item.rollout.finish_reason == "failed"):
+        while not item.rollout.ended:
             try:
                 async with asyncio.timeout(settings.timeout) as limit:
                     return await episode(item, self)

@@ -27,9 +27,10 @@ class Search:
         if not self.items:
             self.items.append(self.stage.new_item(0))
         async with task_group() as verifying:
-            for item in filter(_has_ended, self.items):
-                verifying.create_task(self.episodes.verify(item))
-            while live := [item for item in self.items if not _has_ended(item)]:
+            for item in self.items:
+                if item.rollout.ended:
+                    verifying.create_task(self.episodes.verify(item))
+            while live := [item for item in self.items if not item.rollout.ended]:
                 frontier = [item for item in live if _is_due(item)] or await self._branch(live)
                 allowance = min(self.stage.sampling.max_new_tokens, self._tokens_left // len(frontier))
                 await together(self._advance(item, allowance, verifying) for item in frontier)
@@ -56,7 +57,7 @@ class Search:
 
     async def _advance(self, item: Item, allowance: int, verifying: asyncio.TaskGroup) -> None:
         await self.stage.attempt(item, partial(self._turn, allowance))
-        if _has_ended(item):
+        if item.rollout.ended:
             verifying.create_task(self.episodes.verify(item))
 
     async def _turn(self, allowance: int, item: Item, _: Stage) -> None:
@@ -67,10 +68,6 @@ class Search:
         self._tokens_left -= allowance
         used = await self.episodes.turn(item, allowance)
         self._tokens_left += allowance - used
-
-
-def _has_ended(item: Item) -> bool:
-    return item.rollout.finished or item.rollout.finish_reason == "failed"
 
 
 def _is_due(item: Item) -> bool:

@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import Iterable, Iterator
 from typing import Self
 
-from sapwood.concurrency import together
 from sapwood.config.agent import AgentConfig
 from sapwood.config.schema import Config
 from sapwood.errors import ConfigError
@@ -16,8 +15,8 @@ from sapwood.rollout.agents.policy import Policy, SampledPolicy
 from sapwood.rollout.agents.search import Search
 from sapwood.rollout.agents.tools import Toolbox
 from sapwood.rollout.agents.worlds import Worlds
+from sapwood.rollout.runner import Workflow
 from sapwood.rollout.stage import Stage
-from sapwood.rollout.workflow import Workflow
 from sapwood.sandbox import Sandbox, SandboxConfig
 
 
@@ -57,9 +56,7 @@ class AgentWorkflow(Workflow):
                 await stage.attempt(item, episodes.play)
                 await episodes.verify(item)
 
-            items = stage.group.items
-            items += map(stage.new_item, range(len(items), stage.size))
-            await together(map(finish, items))
+            await stage.for_each_item(finish)
 
     def credit(self, group: Group) -> None:
         from sapwood.learn.algorithms import algorithm_of

@@ -10,6 +10,7 @@ from math import fsum
 from typing import Any
 
 from sapwood.concurrency import together
+from sapwood.config.agent import MOST_TURNS
 from sapwood.judges.scores import JudgeFailure, Verdict
 from sapwood.records import AgentTrace, Item, Node, Rollout, TokenTree, Turn
 from sapwood.records.item import FinishReason
@@ -18,6 +19,7 @@ from sapwood.rollout.outside.history import History
 from sapwood.rollout.stage import Reply, Stage
 from sapwood.sampling.endpoint.answering import Answer
 from sapwood.sampling.endpoint.asking import ChatAsk, ChatMessage
+from sapwood.sampling.endpoint.http import ApiError
 from sapwood.sampling.request import Generation, Sampling, derive_seed
 
 REWARD_NAME = "agent"
@@ -45,12 +47,16 @@ class Attempt:
         self._rewards: list[float] = []
         self._last_words = ""
         self._finish_reason: FinishReason = "stop"
+        self._replies_left = MOST_TURNS
         self._over = False
 
     async def answer(self, ask: ChatAsk, is_retry: bool) -> Answer:
         """A client's retry gets the answer of its first try, so one question never makes two branches."""
         alike = self._calls[blake2b(ask.model_dump_json().encode()).digest()]
         if not (is_retry and alike):
+            if self._replies_left < ask.n:
+                raise ApiError(f"An attempt may have {MOST_TURNS:,} replies. Give the agent a limit on its turns.")
+            self._replies_left -= ask.n
             alike.append(call := _Call(self._work.create_task(self._sample(ask, self._history.prompt(ask)))))
         else:
             call = next((call for call in reversed(alike) if call.abandoned), alike[-1])

@@ -53,7 +53,7 @@ class History:
         with suppress(ApiError):  # If the template refuses the reply, it cannot come back either.
             text = ask.render(self.codec, _trimmed([*ask.conversation(), reply]), ask=False)
             # Some templates never show past reasoning. The model must then not see it in training either.
-            shown = "".join(reply["content"].split()) in "".join(text.split())
+            shown = "".join(self.codec.literal(reply["content"]).split()) in "".join(text.split())
             body, ending = self._split_ending(text)
             if shown and (ending or reply["content"].strip()):
                 self._resends.append(_Resend(body + ending, ending, node))

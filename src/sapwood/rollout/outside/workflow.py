@@ -9,7 +9,7 @@ from typing import Any, Self
 from starlette.requests import Request
 from starlette.responses import Response
 
-from sapwood.concurrency import task_group, together
+from sapwood.concurrency import task_group
 from sapwood.config.base import Section
 from sapwood.config.outside import OutsideAgentConfig
 from sapwood.config.schema import Config
@@ -17,8 +17,8 @@ from sapwood.errors import ConfigError
 from sapwood.records import Item, Task, TokenTree
 from sapwood.rollout.outside.attempt import REWARD_NAME, Attempt
 from sapwood.rollout.outside.function import LLM, MODEL_NAME, AgentFunction
+from sapwood.rollout.runner import Workflow
 from sapwood.rollout.stage import Stage
-from sapwood.rollout.workflow import Workflow
 from sapwood.sampling.endpoint.answering import model_list
 from sapwood.sampling.endpoint.asking import ChatAsk
 from sapwood.sampling.endpoint.http import ApiError, application, read
@@ -66,15 +66,12 @@ class OutsideWorkflow(Workflow):
         return [problem for task in tasks for problem in self._function.problems(task)]
 
     async def run(self, stage: Stage) -> None:
-        items = stage.group.items
-        items += map(stage.new_item, range(len(items), stage.size))
-
         async def finish(item: Item) -> None:
             async with self._places:  # Outside the attempt, so that waiting does not count against its time limit.
                 await stage.attempt(item, self.episode)
             stage.judge(item)
 
-        await together(map(finish, items))
+        await stage.for_each_item(finish)
 
     async def episode(self, item: Item, stage: Stage) -> None:
         key, run = secrets.token_urlsafe(24), stage.sampling
