@@ -1,13 +1,14 @@
 """The way in from Python. The command line calls it too."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from sapwood.concurrency import run_to_end
 from sapwood.config.load import load_config, validate, with_changes
+from sapwood.config.resume import changes
 from sapwood.config.schema import Config
 from sapwood.config.wording import in_own_keys
 from sapwood.curate import CurationReport, curate, curated_source
@@ -54,6 +55,10 @@ class Trainer:
             self.evaluate(eval_rows)
             return None
         with claim(config.output, ("explore", "train") if config.mode == "both" else (config.mode,)):
+            if (processor := config.data_processor) and processor.task_pipeline:
+                # Curation may take hours, so all that can be checked without its rows is checked first.
+                eval_rows = list(eval_rows) if isinstance(eval_rows, Iterator) else eval_rows
+                check(config, self._other_sources(eval_rows))
             curated = self.curate(reuse=keeps_curated_tasks(config))
             checked = self._check(train_rows, eval_rows, curated)
             if config.cluster:
@@ -136,6 +141,11 @@ class Trainer:
         if needs_of(config, "eval") != "prompt":
             raise ConfigError("judges: missing. An evaluation scores sampled replies with them.")
         if local and trained and (config.output / "model").exists():
+            if origin := changes(config).get("model"):
+                raise ConfigError(
+                    f"model: the run in {config.output} trained {origin[0]!r}, not {origin[1]!r}. Set another output, "
+                    "or name the one to evaluate with model=NAME on the command line (trained=False in Python)."
+                )
             config = with_changes(config, model=str(config.output / "model"))
         checked = check(config, {"eval": config.data.eval if rows is None else rows}, inline, local)
         from sapwood.loop.measuring import evaluate_model
@@ -144,16 +154,20 @@ class Trainer:
 
     def _check(self, train_rows: Any, eval_rows: Any, curated: CurationReport | None, inline: bool = False) -> Checked:
         config = self.config
-        data, train = config.data, config.train
-        sources: dict[Split, Any] = {"train": data.train if train_rows is None else train_rows}
+        source = config.data.train if train_rows is None else train_rows
         if curated and train_rows is None:
-            sources["train"] = curated_source(curated, data.train)
+            source = curated_source(curated, source)
             config = with_changes(config, data={"shuffle": False})  # The ranking is the order of training.
-        if (held_out := data.eval if eval_rows is None else eval_rows) is not None or config.eval.every:
+        return check(config, {"train": source, **self._other_sources(eval_rows)}, inline)
+
+    def _other_sources(self, eval_rows: Any) -> dict[Split, Any]:
+        data, train = self.config.data, self.config.train
+        sources: dict[Split, Any] = {}
+        if (held_out := data.eval if eval_rows is None else eval_rows) is not None or self.config.eval.every:
             sources["eval"] = held_out
         if train.sft_warmup_steps or train.algorithm == "mix":
             sources["demonstrations"] = data.demonstrations
-        return check(config, sources, inline)
+        return sources
 
     def _place(self) -> "Place":
         if self.config.sampler:

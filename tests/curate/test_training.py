@@ -3,7 +3,7 @@
 import pytest
 
 import sapwood
-from sapwood.errors import RunError
+from sapwood.errors import InputError, RunError
 from sapwood.store import RunStore
 
 CODE = """
@@ -67,6 +67,16 @@ def test_training_keeps_the_order_of_the_policys_pass_rates_and_dev_writes_nothi
     assert not config.output.exists()
     sapwood.Trainer(config).fit()
     assert [[group.task.answer for group in batch(config, step)] for step in (1, 2)] == [["1", "3"], ["0", "2"]]
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [({"judges": ["code.py:absent"]}, "absent"), ({"judges": []}, "judges: missing"), ({"model": "."}, "model: ")],
+)
+def test_mistakes_are_found_before_any_curation(project, run, mistake, message, monkeypatch):
+    monkeypatch.delattr(sapwood.Trainer, "curate")
+    with pytest.raises(InputError, match=message):
+        sapwood.Trainer(project.tasks(ROWS, [], run=run | mistake)).fit()
 
 
 def test_a_run_that_never_took_a_step_is_curated_afresh(project, run):
