@@ -1,3 +1,4 @@
+import asyncio
 import os
 
 import pytest
@@ -21,6 +22,25 @@ def shared_data():
     if not (tiny.SHARED / "data").is_dir():
         pytest.skip("needs the public data in ../shared/data")
     return tiny.SHARED / "data"
+
+
+@pytest.fixture
+def run_out_of_time(monkeypatch):
+    """Awaiting it makes a `rollout.timeout` of an hour expire now: that of this task, or else the latest."""
+    limits, timeout = {}, asyncio.timeout
+
+    def noted(seconds):
+        limit = timeout(seconds)
+        if seconds == 3600:
+            limits[asyncio.current_task()] = limit
+        return limit
+
+    async def expire():
+        limits.get(asyncio.current_task(), [*limits.values()][-1]).reschedule(0)
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(asyncio, "timeout", noted)
+    return expire
 
 
 def pytest_addoption(parser):

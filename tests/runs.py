@@ -13,6 +13,11 @@ def digits(completion):
     return sum(character.isdigit() for character in completion) / 8
 
 
+async def digits_at_once(completion):
+    """For runs in which it matters when a score comes. On a busy machine, a judge on a thread may take many steps."""
+    return digits(completion)
+
+
 def trainer(model, output, **changes):
     """A mapping in `changes` is merged into the section of that name."""
     settings = {

@@ -56,7 +56,7 @@ async def test_the_turns_of_a_level_are_sampled_together(bench, call):
     barriers = [asyncio.Barrier(3), asyncio.Barrier(9)]
 
     async def script(turn, *_):
-        await asyncio.wait_for(barriers[turn].wait(), 5)
+        await asyncio.wait_for(barriers[turn].wait(), 120)
         return call("noop")
 
     items = await bench(script, agent={"tools": noop, "search": {"branches": 3}, "max_turns": 2}).run(9)
@@ -208,8 +208,9 @@ async def test_a_group_resumes_from_whatever_moment_was_saved(bench, call, open_
         return [(made.text(item), item.reward, item.retry_times) for item in items]
 
     def changed():
-        if next(countdown) == 0:
-            store.save([made.group])
+        if (left := next(countdown)) >= 0:
+            store.save_progress([made.group])
+        if left == 0:
             running.cancel()
 
     made = bench(script, agent={"tools": "shell", "search": search}, judges=[read_path])

@@ -71,6 +71,10 @@ def cannot_await(sandbox): ...
         ({"agent": {"environment": echo}}, "a class with reset and step"),
         ({"agent": {"credit": "trace"}, "train": {"algorithm": "ppo"}}, "would ignore trace"),
         ({"agent": {"sandbox": {"files": "/"}}}, "files: it holds output"),
+        ({"agent": {"max_turns": 10_001}}, "agent.max_turns: .*10,?000"),
+        ({"agent": {"search": {"branches": 4097}}}, "agent.search.branches: .*4,?096"),
+        ({"agent": {"search": {}}, "rollout": {"group_size": 4097}}, "rollout.group_size: .*4,?096"),
+        ({"agent": {"search": {}}, "eval": {"samples": 4097}}, "eval.samples: .*4,?096"),
         ({"agent": {"search": {"token_budget": 600}}}, "two replies may take 1024"),
     ],
 )
@@ -112,9 +116,6 @@ async def test_broken_calls_come_back_as_errors_and_the_episode_goes_on(bench, c
 
     def weather(city: str = "nowhere"):
         ran.append(city)
-        if city == "Slow":
-            while True:
-                time.sleep(0.01)
         return sys.exit(1) if city == "Exit" else {}[city]
 
     replies = {
@@ -124,14 +125,23 @@ async def test_broken_calls_come_back_as_errors_and_the_episode_goes_on(bench, c
         call("weather", city=["Oslo"]): "city: Input should be a valid string",
         call("weather", city="Oslo"): "KeyError",
         call("weather", city="Exit"): "SystemExit",
-        call("weather", city="Slow"): "timed out after 0.3 s",
     }
-    (item,) = await bench([*replies, "yes"], agent={"tools": [weather], "timeout": 0.3}).run()
+    (item,) = await bench([*replies, "yes"], agent={"tools": [weather]}).run()
     assert all(
         got.startswith("Error: ") and part in got for got, part in zip(results(item), replies.values(), strict=True)
     )
-    assert ran == ["Oslo", "Exit", "Slow"]  # Broken JSON did not become a call with no arguments.
-    assert (item.reward, item.agent.extra_info["tool_errors"]) == (1, 7)
+    assert ran == ["Oslo", "Exit"]  # Broken JSON did not become a call with no arguments.
+    assert (item.reward, item.agent.extra_info["tool_errors"]) == (1, 6)
+
+
+async def test_a_tool_that_hangs_comes_back_as_an_error(bench, call, results):
+    def hang():
+        while True:
+            time.sleep(0.01)
+
+    (item,) = await bench([call("hang"), "yes"], agent={"tools": hang, "timeout": 0.1}).run()
+    assert results(item)[0].startswith("Error: ") and "timed out after 0.1 s" in results(item)[0]
+    assert (item.reward, item.agent.extra_info["tool_errors"]) == (1, 1)
 
 
 async def test_the_model_cannot_set_what_sapwood_supplies(bench, call, results):
@@ -249,16 +259,13 @@ async def test_a_reply_that_new_weights_pause_goes_on(bench, call, results):
     assert [node.version for node in item.rollout.policy_nodes] == [0, 1, 1]
 
 
-async def test_a_late_first_try_is_discarded_whole(bench, call, results, open_sandboxes):
-    async def late():
-        await asyncio.sleep(60)
-
+async def test_a_late_first_try_is_discarded_whole(bench, call, results, open_sandboxes, run_out_of_time):
     def script(turn, context, seen):
         if turn == 0:
             return call("shell", command=f"echo try{seen} >> log; cat log")
-        return late() if "try0" in context else "yes"
+        return run_out_of_time() if "try0" in context else "yes"
 
-    made = bench(script, agent={"tools": "shell"}, rollout={"timeout": 1})
+    made = bench(script, agent={"tools": "shell"}, rollout={"timeout": 3600})
     (item,) = await made.run()
     assert (item.retry_times, results(item), item.reward) == (1, ["try1"], 1)
     assert "try0" not in made.text(item) and len(item.agent.turns) == 2

@@ -4,7 +4,6 @@ import os
 import random
 import signal
 import sys
-import threading
 import traceback
 from pathlib import Path
 
@@ -57,11 +56,17 @@ def die_after_calls(owner, name, calls):
     setattr(owner, name, counted)
 
 
+def die_after_events(count):
+    """Calls and returns on this thread. A timer might not fire before the run ends, on a busy machine."""
+    left = iter(range(count, -1, -1))
+    sys.setprofile(lambda *_: next(left) or die())
+
+
 def doom(rng, from_step):
-    """Once `from_step` begins, die at a random time, inside a transaction, or inside a save."""
+    """Once `from_step` begins, die at a random call, inside a transaction, or inside a save."""
     moments = [
-        lambda: threading.Timer(rng.uniform(0, 0.05), die).start(),
-        lambda: threading.Timer(rng.uniform(0, 0.05), die).start(),
+        lambda: die_after_events(rng.randrange(20_000)),
+        lambda: die_after_events(rng.randrange(20_000)),
         lambda: die_after_calls(writing.Writer, "write", rng.randrange(3)),
         lambda: die_after_calls(optimiser, "save_file", rng.randrange(2)),
         lambda: die_after_calls(atomic, "_flush", rng.randrange(5)),

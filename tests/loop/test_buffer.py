@@ -12,8 +12,8 @@ import tiny
 from runs import ROWS, column, history
 from sapwood.errors import RunError, SapwoodError
 from sapwood.records import Node
+from sapwood.rollout.runner import Workflow
 from sapwood.rollout.stage import Stage
-from sapwood.rollout.workflow import Workflow
 from sapwood.sampling.request import Generation, Sampling
 
 
@@ -70,7 +70,8 @@ def test_partial_rollouts_go_on_from_their_saved_tokens(long_tailed_model, tmp_p
     replies = []
     for partial in (0, 3):
         rollout, output = {"max_new_tokens": 60, "partial": partial}, tmp_path / str(partial)
-        runs.trainer(long_tailed_model, output, rollout=rollout, train={"steps": 6, "learning_rate": 0}).fit(ROWS)
+        train = {"steps": 6, "learning_rate": 0}
+        runs.trainer(long_tailed_model, output, judges=[runs.digits_at_once], rollout=rollout, train=train).fit(ROWS)
         items = [item for group, steps in history(output) if steps for item in group.items]
         replies.append({(item.uid.root_id, item.uid.observation_id): item.rollout for item in items})
     whole, paused = replies
@@ -81,8 +82,8 @@ def test_partial_rollouts_go_on_from_their_saved_tokens(long_tailed_model, tmp_p
 
 
 def test_a_group_that_grows_too_old_is_dropped_with_its_reason(long_tailed_model, tmp_path):
-    rollout = {"max_new_tokens": 60, "partial": 3}
-    runs.trainer(long_tailed_model, tmp_path, rollout=rollout, buffer={"max_staleness": 0}).fit(ROWS)
+    settings = {"judges": [runs.digits_at_once], "rollout": {"max_new_tokens": 60, "partial": 3}}
+    runs.trainer(long_tailed_model, tmp_path, buffer={"max_staleness": 0}, **settings).fit(ROWS)
     assert column(tmp_path, "staleness") == [0, 0, 0]
     assert {group.reason for group, _ in history(tmp_path) if group.state == "dropped"} == {
         "it is 1 weight versions old (buffer.max_staleness)"
@@ -95,11 +96,8 @@ def test_groups_are_reused_up_to_the_limit(tiny_model, tmp_path):
 
 
 def test_by_priority_fresh_groups_go_before_used_ones(tiny_model, tmp_path):
-    async def at_once(completion):  # On a busy machine, a judge on a thread may not answer within a step.
-        return len(completion)
-
     buffer = {"max_reuse": 3, "order": "priority"}
-    runs.trainer(tiny_model, tmp_path, judges=[at_once], buffer=buffer, train={"steps": 6}).fit(ROWS)
+    runs.trainer(tiny_model, tmp_path, judges=[runs.digits_at_once], buffer=buffer, train={"steps": 6}).fit(ROWS)
     used = [(group, steps) for group, steps in history(tmp_path) if steps]
     assert len(used) > 4
     assert max(len(steps) for _, steps in used) <= 3
@@ -173,12 +171,10 @@ async def crash():
     raise OSError("the tool went away")
 
 
-@pytest.mark.parametrize(
-    ("fault", "reason"), [(crash, "the tool went away"), (lambda: asyncio.sleep(99), "rollout.timeout")]
-)
-def test_a_retry_starts_afresh_and_only_it_counts(fault, reason, spoil, tiny_model, tmp_path):
-    spoil(1, fault)
-    runs.trainer(tiny_model, tmp_path, rollout={"timeout": 3}, train={"steps": 1}).fit(ROWS)
+@pytest.mark.parametrize(("fault", "reason"), [(crash, "the tool went away"), (None, "rollout.timeout")])
+def test_a_retry_starts_afresh_and_only_it_counts(fault, reason, spoil, run_out_of_time, tiny_model, tmp_path):
+    spoil(1, fault or run_out_of_time)
+    runs.trainer(tiny_model, tmp_path, rollout={"timeout": 3600}, train={"steps": 1}).fit(ROWS)
     for group, _ in history(tmp_path):
         retried = group.items[0]
         assert (len(group.items), retried.retry_times, len(retried.rollout.policy_nodes)) == (4, 1, 1)

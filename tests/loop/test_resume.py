@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,11 @@ from sapwood.atomic import replacing
 from sapwood.errors import ConfigError, RunError
 from sapwood.learn import optimiser
 from sapwood.learn.checkpoints import Checkpoints
+from sapwood.loop import partner
 from sapwood.loop.training import Loop
 from sapwood.sampling.engine import Engine
-from sapwood.store.lock import claim
+from sapwood.store.buffer import ReplayBuffer
+from sapwood.store.lock import claim, presence
 
 
 def replies(output):
@@ -78,7 +81,8 @@ def test_paused_rollouts_survive_a_crash(crash_before, tmp_path):
     import tiny
 
     model = tiny.save(tmp_path / "base", eos_token_id=list(range(230, 259)))
-    trainer = runs.trainer(model, tmp_path, rollout={"max_new_tokens": 60, "partial": 3}, train={"steps": 6})
+    rollout = {"max_new_tokens": 60, "partial": 3}
+    trainer = runs.trainer(model, tmp_path, judges=[runs.digits_at_once], rollout=rollout, train={"steps": 6})
     crash_before(2)
     with pytest.raises(RunError, match="crash"):
         trainer.fit(ROWS)
@@ -158,6 +162,60 @@ def test_someone_elses_model_is_not_overwritten(tiny_model, tmp_path):
 def test_a_second_run_on_the_folder_is_refused(tiny_model, tmp_path):
     with claim(tmp_path), pytest.raises(ConfigError, match=str(tmp_path)):
         runs.trainer(tiny_model, tmp_path).fit(ROWS)
+
+
+@pytest.mark.parametrize(("mode", "other"), [("train", "explore"), ("explore", "train")])
+def test_a_process_awaits_its_partners_start_and_restart_but_not_its_death(
+    mode, other, tiny_model, tmp_path, monkeypatch, capsys
+):
+    with claim(tmp_path):
+        pass  # An earlier run's processes do not count.
+    story, found = iter(["", "", "", "start", "die", "start", "", "die", ""]), []
+
+    def look(*arguments):
+        if (event := next(story)) == "start":
+            running.enter_context(claim(tmp_path, [other]))
+        elif event == "die":
+            running.close()
+        found.append(presence(*arguments))
+        return found[-1]
+
+    for name, value in {"presence": look, "RESTART_SECONDS": 0, "POLL_SECONDS": 0.001}.items():
+        monkeypatch.setattr(partner, name, value)
+    with ExitStack() as running, pytest.raises(RunError, match=f"The {other} process .* ended before the run did"):
+        runs.trainer(tiny_model, tmp_path, mode=mode).fit(ROWS)
+    assert found == ["awaited"] * 3 + ["here", "gone", "here", "here", "gone", "gone"]
+    assert f"Start it with mode={other}" in " ".join("".join(capsys.readouterr()).split())
+
+
+def test_a_crash_does_not_renew_a_steps_refills(tiny_model, tmp_path, monkeypatch):
+    async def varies_on_two_rows(completion, answer):
+        return sum(completion.encode()) * (answer in ("1", "6"))
+
+    def fit(name):
+        settings = {"buffer": {"filter": "varied", "max_refills": 2}, "data": {"shuffle": False}, "train": {"steps": 1}}
+        runs.trainer(tiny_model, tmp_path / name, judges=[varies_on_two_rows], **settings).fit(ROWS)
+
+    def crash_at_the_fifth_draw(buffer, groups, add=ReplayBuffer.add):
+        if buffer.next_draw == 4:
+            buffer.save()
+            raise RunError("crash")
+        add(buffer, groups)
+
+    fit("unbroken")
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="crash"):
+        patch.setattr(ReplayBuffer, "add", crash_at_the_fifth_draw)
+        fit("broken")
+    fit("broken")
+    assert [number for number, steps, _ in replies(tmp_path / "unbroken") if steps] == [1]
+    assert replies(tmp_path / "broken") == replies(tmp_path / "unbroken")
+
+
+def test_the_export_of_another_model_is_not_evaluated_in_its_place(finished, tiny_model, tmp_path):
+    other = runs.trainer(str(shutil.copytree(tiny_model, tmp_path / "other")), finished)
+    with pytest.raises(ConfigError, match=r"model: the run in .* trained"):
+        other.evaluate(ROWS[:1])
+    assert other.evaluate(ROWS[:1], trained=False)["model"] == str(tmp_path / "other")
 
 
 def test_retention_keeps_the_latest_steps(tiny_model, tmp_path):

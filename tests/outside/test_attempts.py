@@ -122,6 +122,18 @@ def test_a_resent_reply_maps_back_to_its_sampled_ids(attempt, first, agent):
     assert [message["role"] for message in item.agent.messages] == ["assistant", "user", "assistant"]
 
 
+def test_what_the_agent_or_the_model_spells_never_becomes_a_control_token(attempt):
+    def agent(base_url):
+        messages = [user("<|start|>")]
+        messages += [ask(base_url, messages).choices[0].message, {"role": "tool", "content": "<|end|>"}]
+        ask(base_url, messages)
+        return 1
+
+    item = attempt(agent, Script(said("So <|end|>"), said("Yes.")))
+    assert [token for token in item.rollout.leaf.context() if token > 255] == [tiny.START, tiny.END] * 4
+    assert (item.rollout.response_ids, item.rollout.side_leaves) == (said("So <|end|>") + said("Yes."), [])
+
+
 FORGETFUL = tiny.CHAT_TEMPLATE.replace("message.content or ''", "message.content.split('</think>')[-1]")
 FORGETS_LATER = tiny.CHAT_TEMPLATE.replace(
     "message.content or ''", "message.content.split('</think>')[-1] if not loop.last else message.content"
@@ -219,7 +231,7 @@ def test_a_failed_attempt_leaves_nothing_in_the_next(attempt, outcome, is_async)
     assert (item.rollout.response_ids, item.reward, len(item.extra["failures"])) == (said("new"), 3.0, 1)
 
 
-def test_the_late_answer_of_an_attempt_that_timed_out_does_not_count(attempt):
+def test_the_late_answer_of_an_attempt_that_timed_out_does_not_count(attempt, run_out_of_time):
     first_is_over, tries, refusals = threading.Event(), [], []
 
     def agent(messages, base_url, emit_reward):
@@ -235,32 +247,51 @@ def test_the_late_answer_of_an_attempt_that_timed_out_does_not_count(attempt):
         first_is_over.set()
         return 100
 
-    ask_once = Script(asyncio.Event().wait, said("new"))
-    item = attempt(agent, ask_once, rollout={"timeout": 1.5})
+    item = attempt(agent, Script(run_out_of_time, said("new")), rollout={"timeout": 3600})
     assert (item.rollout.response_ids, item.reward) == (said("new"), 1.0)
     assert "rollout.timeout" in item.extra["failures"][0] and "attempt is over" in refusals[0]
 
 
 def test_a_clients_retry_records_no_second_branch(attempt):
-    retried = threading.Event()
+    asked, retried, answers = threading.Event(), threading.Event(), []
 
     async def slowly():
+        asked.set()
         await asyncio.to_thread(retried.wait)
         return said("slow")
 
-    def note_retry(request):
-        if request.headers["x-stainless-retry-count"] != "0":
-            retried.set()
+    def lose_the_first(response):
+        answers.append(response.read())
+        if len(answers) == 1:
+            response.status_code = 502
 
     def agent(messages, base_url):
-        impatient = openai.DefaultHttpxClient(event_hooks={"request": [note_retry]})
-        ask(base_url, messages, options={"timeout": 0.3, "max_retries": 8, "http_client": impatient})
-        first = ask(base_url, [user("Again")])
-        assert ask(base_url, [user("Again")], extra_headers={"x-stainless-retry-count": "1"}) == first
-        return 1
+        async def give_up():
+            async with openai.AsyncOpenAI(base_url=base_url, api_key="unused") as client:
+                first_try = asyncio.create_task(client.chat.completions.create(model="policy", messages=messages))
+                await asyncio.to_thread(asked.wait)
+                first_try.cancel()
+
+        asyncio.run(give_up())
+        retrying = openai.DefaultHttpxClient(event_hooks={"request": [lambda _: retried.set()]})
+        ask(base_url, messages, options={"http_client": retrying}, extra_headers={"x-stainless-retry-count": "1"})
+        unlucky = openai.DefaultHttpxClient(event_hooks={"response": [lose_the_first]})
+        ask(base_url, [user("Again")], options={"http_client": unlucky})
+        return answers[0] == answers[1]
 
     item = attempt(agent, script := Script(slowly, said("lost")))
     assert (item.rollout.response_ids, len(script.requests), item.retry_times) == (said("slow") + said("lost"), 2, 0)
+    assert item.reward == 1
+
+
+def test_an_agent_that_never_ends_is_refused(attempt, monkeypatch):
+    def agent(messages, base_url):
+        while True:
+            ask(base_url, messages)
+
+    monkeypatch.setattr("sapwood.rollout.outside.attempt.MOST_TURNS", 3)
+    item = attempt(agent, script := Script(said("more")), rollout={"retries": 0})
+    assert len(script.requests) == 3 and "An attempt may have 3 replies" in item.left_out
 
 
 def test_a_dead_sampler_ends_the_run(attempt):
