@@ -49,21 +49,26 @@ def _attend_by_layout(
         raise UnsupportedAttention("its attention cannot be replaced")
     if attention_mask is not None or options.get("s_aux") is not None:
         raise UnsupportedAttention("its attention has sinks or a mask of its own")
-    _, heads, tokens, size = query.shape
-    scaling, dtype = size**-0.5 if scaling is None else scaling, value.dtype
+    query, key, value = (part[0].transpose(0, 1) for part in (query, key, value))
+    scaling = query.shape[-1] ** -0.5 if scaling is None else scaling
+    layer = LayerOptions(options.get("sliding_window"), options.get("softcap"))
+    return attend(module, query, key, value, scaling, tree_layout, layer).flatten(1, 2)[None], None
+
+
+def attend(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, scaling: float, layout: Layout, options: LayerOptions
+) -> Tensor:
+    """The three inputs are (tokens, heads, size). The result is as a `Layout` gives it."""
+    dtype, query = value.dtype, query.unflatten(1, (key.shape[1], -1))
     if not hasattr(module, "attends_in_fp32"):  # Settled by the trial tree, so it is the same in every process.
-        scores = query.reshape(key.shape[1], -1, size).float() @ key[0].float().mT
+        scores = torch.einsum("qhgs,khs->hgqk", query.float(), key.float())
         module.attends_in_fp32 = dtype != torch.float32 and bool(scores.abs().max() * scaling > LARGEST_BF16_SCORE)
     if module.attends_in_fp32:
-        query, key, value = query.float(), key.float(), value.float()
-    query = (query[0] * scaling).transpose(0, 1).unflatten(1, (key.shape[1], -1))
-    layer = LayerOptions(options.get("sliding_window"), options.get("softcap"))
-    output = tree_layout.attend(query, key[0].transpose(0, 1), value[0].transpose(0, 1), layer)
-    return (output.to(dtype) if module.attends_in_fp32 else output).reshape(1, tokens, heads, -1), None
+        return layout.attend(query.float() * scaling, key.float(), value.float(), options).to(dtype)
+    return layout.attend(query * scaling, key, value, options)
 
 
-def capped_scores(queries: Tensor, keys: Tensor, softcap: float | None) -> Tensor:
-    scores = torch.bmm(queries, keys.mT)
+def capped(scores: Tensor, softcap: float | None) -> Tensor:
     return scores.div_(softcap).tanh_().mul_(softcap) if softcap else scores
 
 

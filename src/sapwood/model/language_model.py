@@ -9,7 +9,8 @@ from torch import Tensor
 
 from sapwood.errors import ConfigError
 from sapwood.model.attention import IMPLEMENTATION, KeysValues, LayerOptions, Layout, UnsupportedAttention
-from sapwood.model.linear import speed_up_linears
+from sapwood.model.linear import Linears
+from sapwood.model.llama import shorten_layers
 from sapwood.model.packing import Pack
 from sapwood.records.prefixes import share_prefixes
 
@@ -29,7 +30,8 @@ class LanguageModel:
         """Of keys and values."""
         self.empty_keys_values: KeysValues = []
         """Each layer's shapes, with no tokens."""
-        self._linears = speed_up_linears(network)
+        self._linears = Linears(network)
+        self.has_short_layers = shorten_layers(network, self._linears)
         with torch.no_grad():
             self.body, self._body_output = self._find_body()
             first, second = (self.row_hidden_states(torch.tensor(row, device=self.device)) for row in TRIAL_ROWS)
@@ -56,8 +58,7 @@ class LanguageModel:
             return self.network(input_ids=placeholder, use_cache=False).logits.squeeze(0)
 
     def weights_will_change(self) -> None:
-        for linear in self._linears:
-            linear.packed = None
+        self._linears.drop_packed_weights()
 
     @contextmanager
     def _body_giving(self, hidden_states: Tensor) -> Iterator[None]:

@@ -5,7 +5,8 @@ for small batches and has any LoRA adapter folded in. In fp32, training uses one
 processors it is twice as fast as the default library.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,44 +39,51 @@ class _Linear(torch.autograd.Function):
         )
 
 
-class FastLinear:
-    """Stands in for one layer's `forward`."""
+class Linears:
+    """Takes over the large linear layers of a network, where oneDNN can run them."""
 
-    def __init__(self, layer: Any) -> None:
-        self.layer = layer
-        self.packed: tuple[Tensor, Tensor | None] | None = None
+    def __init__(self, network: Any) -> None:
+        self.device: torch.device = network.device
+        usable = self.device.type == "cpu" and torch.backends.mkldnn.is_available()
+        usable = usable and (network.dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
+        self._packed: dict[tuple[nn.Module, ...], tuple[Tensor, Tensor | None]] = {}
+        self._taken = set(filter(_is_large_linear, network.modules())) if usable else set()
+        for layer in self._taken:
+            layer.forward = partial(self._forward, (layer,))
 
-    def __call__(self, inputs: Tensor) -> Tensor:
-        layer = self.layer
+    def joined(self, *layers: nn.Module) -> Callable[[Tensor], Tensor]:
+        """Layers that read the same input as one, with their outputs side by side."""
+        if layers[0] in self._taken:
+            return partial(self._forward, layers)
+        return lambda inputs: torch.cat([layer(inputs) for layer in layers], -1)
+
+    def drop_packed_weights(self) -> None:
+        self._packed.clear()
+
+    def _forward(self, layers: tuple[Any, ...], inputs: Tensor) -> Tensor:
         if torch.is_inference_mode_enabled():
-            self.packed = self.packed or self._pack()
-            return _product(inputs, *self.packed)
+            if layers not in self._packed:
+                self._packed[layers] = _pack(layers)
+            return _product(inputs, *self._packed[layers])
+        if len(layers) > 1:
+            return torch.cat([layer(inputs) for layer in layers], -1)
+        (layer,) = layers
         if inputs.dtype == torch.float32 and type(layer) is nn.Linear:
             return _Linear.apply(inputs, layer.weight, layer.bias)
         return type(layer).forward(layer, inputs)
 
-    def _pack(self) -> tuple[Tensor, Tensor | None]:
-        base = getattr(self.layer, "base_layer", self.layer)
-        weight = base.weight
-        for adapter in getattr(self.layer, "active_adapters", ()):
-            weight = weight + self.layer.get_delta_weight(adapter)
-        weight = weight.T.contiguous() if isinstance(base, Conv1D) else weight
-        return torch.ops.mkldnn._reorder_linear_weight(weight, 32), base.bias
+
+def _pack(layers: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+    weights, biases = [], []
+    for layer in layers:
+        base = getattr(layer, "base_layer", layer)
+        weight = sum((layer.get_delta_weight(name) for name in getattr(layer, "active_adapters", ())), base.weight)
+        weights.append(weight.T.contiguous() if isinstance(base, Conv1D) else weight)
+        biases.append(base.bias)
+    weight = torch.cat(weights) if len(weights) > 1 else weights[0]
+    return torch.ops.mkldnn._reorder_linear_weight(weight, 32), None if biases[0] is None else torch.cat(biases)
 
 
-def speed_up_linears(network: Any) -> list[FastLinear]:
-    """Returns the stand-ins, whose packed weights must be dropped when the real ones change."""
-    on_onednn = network.device.type == "cpu" and torch.backends.mkldnn.is_available()
-    if not on_onednn or (network.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-        return []
-    stand_ins = [FastLinear(layer) for layer in _linear_layers(network)]
-    for stand_in in stand_ins:
-        stand_in.layer.forward = stand_in
-    return stand_ins
-
-
-def _linear_layers(network: nn.Module) -> Iterator[Any]:
-    for layer in network.modules():
-        base: Any = getattr(layer, "base_layer", layer)
-        if type(base) in (nn.Linear, Conv1D) and base.weight.numel() >= SMALLEST_WEIGHT:
-            yield layer
+def _is_large_linear(layer: nn.Module) -> bool:
+    base: Any = getattr(layer, "base_layer", layer)
+    return type(base) in (nn.Linear, Conv1D) and base.weight.numel() >= SMALLEST_WEIGHT

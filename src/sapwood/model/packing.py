@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from sapwood.model.attention import KeysValues, LayerOptions, capped_scores
+from sapwood.model.attention import KeysValues, LayerOptions, capped
 from sapwood.model.flex import FlexTree
 from sapwood.model.tiles import Tile, cut_tiles
 from sapwood.records.prefixes import Segment
@@ -74,7 +74,7 @@ class _TiledAttention(torch.autograd.Function):
         ctx.tiles, ctx.options = tiles, options
         output = query.new_zeros(*query.shape[:-1], values.shape[-1])
         for tile in tiles:
-            scores = capped_scores(_by_head(query, tile), keys.index_select(1, tile.keys), options.softcap)
+            scores = capped(torch.bmm(_by_head(query, tile), keys.index_select(1, tile.keys).mT), options.softcap)
             _put(output, tile, torch.bmm(_weights(scores, tile, options), values.index_select(1, tile.keys)))
         return output
 
@@ -90,7 +90,7 @@ class _TiledAttention(torch.autograd.Function):
         for tile in ctx.tiles:
             queries, grad = _by_head(query, tile), _by_head(output_grad, tile)
             tile_keys = keys.index_select(1, tile.keys)
-            scores = capped_scores(queries, tile_keys, softcap)
+            scores = capped(torch.bmm(queries, tile_keys.mT), softcap)
             cap_slope = 1 - (scores / softcap).square() if softcap else None
             weights = _weights(scores, tile, ctx.options)
             weights_grad = torch.bmm(grad, values.index_select(1, tile.keys).mT)
