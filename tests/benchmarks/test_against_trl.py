@@ -58,7 +58,7 @@ def test_each_side_trains_every_token_of_a_random_model(bench, folder, side, mon
     assert figures["useful_tflops"] > 0
 
 
-def test_on_a_gpu_the_peer_is_the_fastest_setting_that_runs(bench, monkeypatch, capsys):
+def test_the_peer_is_the_fastest_setting_that_runs(bench, monkeypatch, capsys):
     def child(command, **_):
         options = bench.parse(command[2:])
         if options.trl_generation == "vllm":

@@ -11,6 +11,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.attention import flex_attention
 
 import flat
+from sapwood.errors import RunError
 from sapwood.learn.passes import plan_passes
 from sapwood.model import flex
 from sapwood.model.attention import LayerOptions
@@ -120,6 +121,15 @@ def test_prefill_is_compiled_too_when_torchs_limit_is_used_up(compilations):
             )
             assert flat.relative_error(found[:, :, 0].transpose(0, 1).float(), expected.float()) < 0.02
     assert compilations.frame_count == 2
+
+
+def test_a_missing_compiler_is_named(compilations):
+    def fail(*_):
+        raise RuntimeError("Failed to find C compiler.")
+
+    compilations.backend = fail
+    with pytest.raises(RunError, match=r"(?s)Failed to find C compiler.*Install those"):
+        error_of_a_pass(0, LayerOptions(None, None), CPU)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -6,13 +6,14 @@ comparisons tell whether a query sees a key, and the same two on a block's extre
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from sapwood.errors import RunError
 from sapwood.model.attention import LayerOptions
 from sapwood.records.prefixes import Segment
 
@@ -32,7 +33,7 @@ class Places(NamedTuple):
 
 
 class Sight(NamedTuple):
-    """What settles whether a query sees a key. The fields broadcast, and may be a block's extremes."""
+    """For each row of queries or of keys, what settles whether a query sees a key."""
 
     query_number: Tensor
     query_horizon: Tensor
@@ -65,8 +66,14 @@ class FlexTree:
         )
         for tensor in inputs:
             torch._dynamo.maybe_mark_dynamic(tensor, 2)
-        with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
-            output = _compiled()(*inputs, sight, tables, options.softcap)
+        try:
+            with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
+                output = _compiled()(*inputs, sight, tables, options.softcap)
+        except torch._dynamo.exc.BackendCompilerFailed as error:
+            raise RunError(
+                f"Attention could not be compiled for this GPU: {error.inner_exception}\n"
+                "It needs Triton, a C compiler and Python's headers. Install those, or set device: cpu."
+            ) from error
         return output[0].transpose(0, 1)[: len(query), :, : values.shape[-1]].unflatten(1, query.shape[1:3])
 
     def _mask(self, window: int | None) -> tuple[Sight, list[Tensor]]:
@@ -146,7 +153,8 @@ def _kernel(
 
     lengths = query.shape[2], keys.shape[2]
     mask = BlockMask(lengths, *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)  # type: ignore[misc, arg-type]
-    return flex_attention(query, keys, values, capped, mask, scale=1.0, enable_gqa=True)
+    padded: Any = {"IS_DIVISIBLE": True}  # Lengths vary, so torch cannot tell that it need check no bounds.
+    return flex_attention(query, keys, values, capped, mask, scale=1.0, enable_gqa=True, kernel_options=padded)
 
 
 @cache
