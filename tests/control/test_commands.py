@@ -99,6 +99,19 @@ def test_the_saved_config_runs_and_a_second_run_is_refused(configure):
         control.run(config)
 
 
+def test_a_key_reaches_the_environment_but_no_file(configure):
+    keys = set()
+
+    def make(api_key):
+        keys.add(api_key)
+        return gymnasium.make("CartPole-v1")
+
+    for steps in (32, 64):
+        control.run(config := configure({"env": make, "env_args": {"api_key": "sk-kept"}, "total_steps": steps}))
+    assert keys == {"sk-kept"}
+    assert not any(b"sk-kept" in path.read_bytes() for path in config.output.rglob("*") if path.is_file())
+
+
 def test_patience_stops_the_run_and_keep_best_exports_the_best(configure, rows):
     config = configure({"total_steps": 999}, eval={"every": 2, "patience": 2, "keep_best": True})
     control.run(config)

@@ -94,6 +94,8 @@ def resolved(config: Config) -> dict[str, Any]:
     for section, key in (("eval", "base_url"), ("data_processor", "data_processor_url")):
         if settings[section]:
             settings[section][key] = without_secrets(settings[section][key])
+    if control := settings["control"]:
+        control["env_args"] = without_secrets(control["env_args"])
     if sandbox := (settings["agent"] or {}).get("sandbox"):
         sandbox["env"] = without_secrets(sandbox["env"])
     return settings
