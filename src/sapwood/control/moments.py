@@ -18,13 +18,13 @@ class RunningMoments(nn.Module):
         self.register_buffer("std", torch.ones(shape))
 
     def normalize(self, values: Tensor) -> Tensor:
-        return (values - self.mean) / self.std
+        return (values - self.mean).div_(self.std)
 
     def update(self, values: Tensor) -> None:
         """Add `values`, pooled over every axis that the statistics broadcast along."""
         count = values.numel() // self.mean.numel()
         mean = values.sum_to_size(self.mean.shape) / count
-        variance = (values - mean).square().sum_to_size(self.mean.shape) / count
+        variance = (values - mean).square_().sum_to_size(self.mean.shape) / count
         self.count += count
         share, shift = count / self.count, mean - self.mean
         pooled = (1 - share) * self.std.square() + share * variance + share * (1 - share) * shift.square()

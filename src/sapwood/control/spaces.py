@@ -55,8 +55,9 @@ class BoxInput(nn.Module):
 
     def unscaled(self, values: Tensor) -> Tensor:
         if self.axes:
-            values = values.movedim(self.axes, (-2, -1)) * self.scale
-        return values.reshape(*values.shape[:2], *self.shape).float()
+            values = values.movedim(self.axes, (-2, -1))
+        values = values.reshape(*values.shape[:2], *self.shape).float()
+        return values if self.scale == 1 else values.mul_(self.scale)  # only bytes are scaled, so this is a copy
 
     def forward(self, values: Tensor) -> Tensor:
         values = self.unscaled(values)
@@ -116,7 +117,7 @@ class Inputs(nn.Module):
             value = np.asarray(value)
             if value.shape != part.shape:
                 raise ValueError(f"{name} has shape {value.shape}, but its space says {part.shape}")
-            if not (np.isfinite(value).all() if isinstance(part, spaces.Box) else _among_choices(value, part)):
+            if not _valid(value, part):
                 raise ValueError(f"{name} is {value}, which is not in {part}")
             arrays[name][row] = value
 
@@ -130,7 +131,10 @@ class Inputs(nn.Module):
                 reader.moments.update(reader.unscaled(observations[name]))
 
 
-def _among_choices(value: np.ndarray, space: Any) -> bool:
+def _valid(value: np.ndarray, space: Any) -> bool:
+    """A `Box` need only be finite, since many environments stray past their bounds."""
+    if isinstance(space, spaces.Box):
+        return np.count_nonzero(np.isfinite(value)) == value.size  # on a short vector, much quicker than `all`
     if isinstance(space, spaces.Discrete):
         return space.start <= value.item() < space.start + space.n
     counts, lowest = choices(space)
