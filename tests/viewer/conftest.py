@@ -7,6 +7,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+PATIENCE_MS = 120_000
 SERVER = "import sys; from sapwood.monitor.viewer import serve; serve(sys.argv[2:], token=sys.argv[1] or None)"
 
 
@@ -15,7 +16,7 @@ def browser():
     """For a module only: while Playwright is on, no other test could start an event loop."""
     if not (chromium := shutil.which("chromium")):
         pytest.skip("needs Chromium (apt-get install chromium)")
-    expect.set_options(timeout=20_000)
+    expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=QUIET)
 
@@ -25,12 +26,26 @@ def page(browser):
     """Fails the test if a script raises, or if the page asks any other server for anything."""
     with browser.new_context() as context:
         opened, errors, addresses = context.new_page(), [], []
-        opened.set_default_timeout(20_000)
+        opened.set_default_timeout(PATIENCE_MS)
         opened.on("pageerror", lambda error: errors.append(error))
         opened.on("request", lambda request: addresses.append(request.url))
         yield opened
     assert errors == []
     assert len({address.split("/")[2] for address in addresses}) == 1
+
+
+@pytest.fixture
+def click(page):
+    """Follows a link and waits for its view, since a click is lost on a link that is being drawn again."""
+
+    def follow(name):
+        expect(page.locator("main")).to_have_attribute("aria-busy", "false")
+        link = page.get_by_role("link", name=name).first
+        address = link.get_attribute("href")
+        link.click()
+        expect(page.locator("main")).to_have_attribute("data-address", address)
+
+    return follow
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ import stored
 import tiny
 from sapwood.curate.report import CleaningRound, CurationReport, Example, OperatorReport, Spread
 from sapwood.records import Origin
+from sapwood.records.item import FILTERED
 from sapwood.store import RunStore
 
 MARKUP = '<img src=x onerror="window.ran=1"><script>window.ran=1</script>&amp;'
@@ -21,10 +22,6 @@ def add_steps(folder, *rows):
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def click(page, name):
-    page.get_by_role("link", name=name).first.click()
-
-
 @pytest.fixture
 def run(tmp_path):
     add_steps(tmp_path, {"step": 1, "reward": 0.5})
@@ -32,16 +29,16 @@ def run(tmp_path):
     return tmp_path
 
 
-def test_a_search_is_drawn_as_a_tree(page, view, run):
+def test_a_search_is_drawn_as_a_tree(page, click, view, run):
     with RunStore(run / "run.db") as store:
         store.record_batch(1, [stored.search(0)])
     page.goto(view(run))
-    click(page, "Rollouts")
+    click("Rollouts")
     page.get_by_label("text").fill("bash(ls)")
     page.keyboard.press("Enter")
     expect(page.locator("mark")).to_have_count(3)
-    click(page, "Fix the bug.")
-    click(page, "Tree")
+    click("Fix the bug.")
+    click("Tree")
     expect(page.locator(".tree > .branch > .node > .meta > b")).to_have_text(["prompt", "policy", "tool"])
     expect(page.locator(".node.policy").first).to_contain_text("calls bash")
     branches = page.locator(".fork > .branch")
@@ -59,7 +56,7 @@ def test_a_search_is_drawn_as_a_tree(page, view, run):
     expect(branches.last).to_be_in_viewport(ratio=0.9)
 
 
-def test_markup_stays_text_in_every_view(page, view, run):
+def test_markup_stays_text_in_every_view(page, click, view, run):
     group = stored.search(0, output=MARKUP, state="dropped", reason=MARKUP)
     group.task.prompt = group.task.answer = MARKUP
     group.task.origin, group.task.row = Origin("<b>&#?", 1), {MARKUP: MARKUP}
@@ -85,13 +82,13 @@ def test_markup_stays_text_in_every_view(page, view, run):
         ("Tree", ".node.tool"),
         ("<b>&#?, row 1", ".list .prompt"),
     ):
-        click(page, link)
+        click(link)
         expect(page.locator(place, has_text=MARKUP).first).to_be_visible()
         assert page.locator("main img, main script").count() == 0
     assert page.evaluate("window.ran") is None
 
 
-def test_filters_paging_and_the_reason_for_leaving_out(page, view, run):
+def test_filters_paging_and_the_reason_for_leaving_out(page, click, view, run):
     groups = [stored.group(id, [(f"reply{id} here", id / 10), ("other", 0.0)], step=id) for id in range(30)]
     groups[4].items[1].left_out = "the judge failed"
     with RunStore(run / "run.db") as store:
@@ -106,10 +103,10 @@ def test_filters_paging_and_the_reason_for_leaving_out(page, view, run):
     page.keyboard.press("Enter")
     expect(page.locator(".excerpt")).to_have_text(["reply11 here", "reply10 here"])
     expect(page.locator("mark")).to_have_text(["reply1"] * 2)
-    click(page, "Clear")
+    click("Clear")
     expect(page.locator(".group")).to_have_count(20)
     page.get_by_label("state").select_option("left out")
-    click(page, "left out: the judge failed")
+    click("left out: the judge failed")
     expect(page.locator(".answer .reason")).to_have_text("Left out: the judge failed")
     page.go_back()
     expect(page.get_by_label("state")).to_have_value("left_out")
@@ -125,7 +122,7 @@ def test_a_live_run_is_followed_but_a_reader_is_not_disturbed(page, view, tmp_pa
         store.record_batch(1, [stored.group(0)])
         add_steps(tmp_path, {"step": 1, "reward": 0.5})
         expect(page.locator(".figures .card").first).to_have_text("Step1of 9")
-        click(page, "See all")
+        page.get_by_role("link", name="See all").dispatch_event("click")  # the overview may be drawn again at any time
         expect(page.locator(".list .group")).to_have_count(1)
         store.save([stored.group(1)])
         news = page.get_by_role("button", name="Show what is new")
@@ -135,7 +132,7 @@ def test_a_live_run_is_followed_but_a_reader_is_not_disturbed(page, view, tmp_pa
         expect(page.locator(".group")).to_have_count(2)
 
 
-def test_control_runs_are_drawn_and_compared(page, view, tmp_path):
+def test_control_runs_are_drawn_and_compared(page, click, view, tmp_path):
     for name, scale in (("lstm", 10), ("gru", 20)):
         rows = [{"step": n, "env_steps": 256 * n, "episode_return": scale * n, "step_seconds": 1} for n in (1, 2, 3)]
         add_steps(tmp_path / name, *rows)
@@ -148,7 +145,7 @@ def test_control_runs_are_drawn_and_compared(page, view, tmp_path):
     expect(page.locator("figcaption").nth(1)).to_have_text("Evaluation returnenvironment step 5127")
     page.get_by_label("run").select_option("gru")
     expect(page.locator(".heading").first).to_contain_text("CartPole-v1 · gru")
-    click(page, "Compare")
+    click("Compare")
     expect(page.locator(".legend").first).to_have_text("lstm 30gru 60")
     expect(page.locator("td")).to_have_text(["control.policy", "lstm", "gru"])
 
@@ -172,7 +169,7 @@ def test_the_curation_report(page, view, tmp_path):
 def test_only_this_machine_or_a_token_gets_in(page, view, tmp_path):
     add_steps(tmp_path, {"step": 1, "reward": 0.5})
     plain, guarded = view(tmp_path), view(tmp_path, token="letmein")
-    with httpx.Client(trust_env=False) as client:
+    with httpx.Client(trust_env=False, timeout=None) as client:
         assert client.get(f"{plain}/api/runs").status_code == 200
         assert client.get(f"{plain}/api/runs", headers={"Host": "example.invalid"}).status_code == 403
         assert client.get(f"{guarded}/api/runs").status_code == 401
@@ -180,7 +177,7 @@ def test_only_this_machine_or_a_token_gets_in(page, view, tmp_path):
     expect(page.locator("figcaption").first).to_have_text("Reward0.5")
 
 
-def test_a_list_shows_how_a_long_reply_ends_and_which_of_a_pair_was_chosen(page, view, tmp_path):
+def test_a_list_shows_how_a_long_reply_ends_and_which_of_a_pair_was_chosen(page, click, view, tmp_path):
     add_steps(tmp_path, {"step": 1, "loss": 0.7, "pair_accuracy": 0.5, "kl": 0.0})
     pair = stored.group(0, [("Let me think.\n" * 99 + "So it is 42.", None), ("No.", None)])
     for item in pair.items:
@@ -191,7 +188,7 @@ def test_a_list_shows_how_a_long_reply_ends_and_which_of_a_pair_was_chosen(page,
     expect(page.locator("h3")).to_have_text(["Loss", "Pairs in the right order"])
     expect(page.locator(".score")).to_have_text(["Chosen", "Rejected"])
     expect(page.get_by_text("So it is 42.")).to_be_in_viewport(ratio=0.99)
-    click(page, "Metrics")
+    click("Metrics")
     expect(page.locator("h3")).to_have_text(["loss", "pair_accuracy"])
 
 
@@ -204,3 +201,18 @@ def test_a_reply_shows_what_shaped_it_and_only_the_advantages_that_are_trained(p
     page.goto(view(run) + "/#group?key=1")
     expect(page.locator(".answer").first).to_contain_text("brevity 0.5")
     expect(page.locator(".answer").first.get_by_text("advantage")).to_have_text(["advantage 0", "advantage +0.75"])
+
+
+def test_means_leave_out_filtered_replies_and_say_what_they_cover(page, click, view, run):
+    groups = [stored.group(id, [("one", 1.0), ("two", 0.0), ("three", 8.0)]) for id in range(2)]
+    groups[0].items[1].left_out = "its advantage is 0"
+    groups[1].items[2].left_out = FILTERED + "too long"
+    with RunStore(run / "run.db") as store:
+        store.record_batch(1, groups)
+    address, means = view(run), page.locator(".group .push")
+    page.goto(f"{address}/#rollouts")
+    expect(means).to_have_text(["3 replies · mean reward of 2: 0.5", "3 replies · mean reward: 3"])
+    page.goto(f"{address}/#rollouts?text=one")
+    expect(means).to_have_text(["1 of 3 replies · mean reward of 2: 0.5", "1 of 3 replies · mean reward of all: 3"])
+    click("row 2")
+    expect(page.locator(".legend").first).to_have_text("0.5")

@@ -33,10 +33,7 @@ def run(tiny_model, tmp_path_factory):
     return output
 
 
-def test_clicking_through_the_run(run, page, view):
-    def click(name):
-        page.get_by_role("link", name=name).first.click()
-
+def test_clicking_through_the_run(run, page, click, view):
     last = json.loads((run / "metrics.jsonl").read_text().splitlines()[-1])
     page.goto(view(run))
     titles = ["Reward", "Evaluation", "KL divergence", "Entropy", "Reply length, in tokens", "Tokens a second"]

@@ -6,7 +6,11 @@ from typing import Any
 from sapwood.monitor.viewer.curves import thinned
 from sapwood.monitor.viewer.spelling import Speller
 from sapwood.records import Group, Ids, Item
+from sapwood.records.item import FILTERED
 from sapwood.store.reading import Reader, weight_versions, why_left_out
+
+COUNTED_REWARD = f"CASE WHEN left_out GLOB '{FILTERED}*' THEN NULL ELSE reward END"
+"""As in the metrics, means leave out what the experience pipeline filtered, since such a reward is not shaped."""
 
 
 def judges(reader: Reader) -> list[str]:
@@ -75,8 +79,9 @@ def task_history(reader: Reader, source: str, row: int) -> dict[str, Any]:
     """The rewards of one row's replies at each step that drew it."""
     names = ("step", "reward", "lowest", "highest", "reply_length", "replies")
     rows = reader.db.execute(
-        """SELECT last_step, avg(reward), min(reward), max(reward), avg(tokens), count(*)
-        FROM groups CROSS JOIN items USING (key) WHERE row = ? AND source = ? GROUP BY last_step ORDER BY last_step""",
+        f"""SELECT last_step, avg(counted), min(counted), max(counted), avg(tokens), count(*)
+        FROM groups CROSS JOIN (SELECT *, {COUNTED_REWARD} AS counted FROM items) USING (key)
+        WHERE row = ? AND source = ? GROUP BY last_step ORDER BY last_step""",
         (row, source),
     ).fetchall()
     return thinned({name: [values[column] for values in rows] for column, name in enumerate(names)})

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from sapwood.monitor.viewer.rollouts import role
+from sapwood.monitor.viewer.rollouts import COUNTED_REWARD, role
 from sapwood.records import GroupState, Ids
 from sapwood.store.encoding import loads, message_text
 
@@ -111,9 +111,9 @@ def _reply_query(filters: Filters) -> str:
         tests.append("score IS NULL" if filters.judge and filters.state == "unscored" else _REPLY_STATES[filters.state])
     if filters.text:
         tests.append(
-            "((SELECT says(response) OR says(transcript) FROM replies WHERE (replies.key, replies.position) = "
-            "(items.key, items.position)) OR groups.key IN (SELECT tasks.key FROM json_each(:keys) "
-            "CROSS JOIN tasks ON tasks.key = value WHERE says(prompt)))"
+            "(EXISTS (SELECT 1 FROM replies WHERE (replies.key, replies.position) = (items.key, items.position) "
+            "AND (says(response) OR (transcript != '' AND says(transcript)))) OR groups.key IN "
+            "(SELECT tasks.key FROM json_each(:keys) CROSS JOIN tasks ON tasks.key = value WHERE says(prompt)))"
         )
     return (
         f"SELECT groups.key, json_group_array(items.position) FROM groups {joins} "
@@ -140,9 +140,10 @@ def _indexed_words(text: str) -> str:
 def _listed(db: Connection, key: int, positions: list[int | None], pattern: re.Pattern[str]) -> dict[str, Any]:
     (group,) = _named(
         db,
-        """SELECT key, id, eval_step >= 0 AS is_eval, last_step AS step, state, reason, source, row, tasks.prompt, task,
-        (SELECT avg(reward) FROM items WHERE key = ?1) AS reward, (SELECT count(*) FROM items WHERE key = ?1) AS size
-        FROM groups JOIN tasks USING (key) WHERE key = ?1""",
+        f"""SELECT key, id, eval_step >= 0 AS is_eval, last_step AS step, state, reason, source, row, tasks.prompt,
+        task, size, reward, counted FROM groups JOIN tasks USING (key), (SELECT count(*) AS size,
+        avg({COUNTED_REWARD}) AS reward, count({COUNTED_REWARD}) AS counted FROM items WHERE key = ?1)
+        WHERE key = ?1""",
         key,
     )
     replies = _named(

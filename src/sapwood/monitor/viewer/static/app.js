@@ -25,8 +25,7 @@ const [main, nav, picker, status, follow] = ["main", "header nav", "#runs", "#st
 );
 const scrolls = new Map();
 let drawing = 0,
-  drawnStamp,
-  drawnAddress;
+  drawnStamp;
 
 const stampOf = (runs) => (place().view === "compare" ? runs : [runs[place().run]]).map((run) => run?.stamp).join();
 const current = () => (Object.hasOwn(VIEWS, place().view) ? VIEWS[place().view] : VIEWS.overview);
@@ -69,11 +68,11 @@ async function draw() {
     ];
   }
   if (turn !== drawing) return;
-  scrolls.set(drawnAddress, scrollY);
+  scrolls.set(main.dataset.address, scrollY);
   const focused = document.activeElement.name;
   main.replaceChildren(...h("", [content]).childNodes);
-  drawnAddress = location.hash;
-  scrollTo(0, scrolls.get(drawnAddress) ?? 0);
+  main.dataset.address = location.hash;
+  scrollTo(0, scrolls.get(location.hash) ?? 0);
   if (focused) main.querySelector("form")?.elements[focused]?.focus();
   dropDetachedCharts();
   status.replaceChildren();

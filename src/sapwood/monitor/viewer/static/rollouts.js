@@ -26,6 +26,13 @@ export const endingChip = (reason) =>
 
 const excerpt = ([before, match, after]) => [before, match && h("mark", match), after];
 
+/** Of the whole group, whichever replies are listed. It says how many it covers if those are not the ones in sight. */
+function meanReward({ reward, counted: count, size }, listed) {
+  const covered = count < size ? ` of ${whole(count)}` : listed < size ? " of all" : "";
+  const title = "Without replies that have no score, or that the experience pipeline filtered out";
+  return reward != null && h("span", { title }, ` · mean reward${covered}: `, h("b", number(reward)));
+}
+
 export function groupCard(group, most = Infinity) {
   const href = link("group", { key: group.key });
   // Replies come best first. Where only a few fit, the best and the worst say the most.
@@ -41,7 +48,7 @@ export function groupCard(group, most = Infinity) {
         "span.push",
         replies.length < group.size && `${replies.length} of `,
         counted(group.size, "reply", "replies"),
-        group.reward != null && [" · mean reward ", h("b", number(group.reward))],
+        meanReward(group, replies.length),
       ),
     ),
     h("a.prompt", { href }, excerpt(group.prompt)),
