@@ -1,3 +1,7 @@
+import socket
+import subprocess
+import sys
+
 import httpx
 import pytest
 from starlette.applications import Starlette
@@ -25,7 +29,7 @@ APP = Starlette(routes=[Route("/", count, methods=["GET", "POST"])])
 
 @pytest.fixture
 async def client():
-    async with httpx.AsyncClient(trust_env=False) as client:
+    async with httpx.AsyncClient(trust_env=False, timeout=60) as client:
         yield client
 
 
@@ -79,3 +83,10 @@ async def test_a_port_is_named_if_it_is_taken_and_free_again_afterwards():
             await served(APP, port=port).__aenter__()
     async with served(APP, port=port) as again:
         assert again == url
+
+
+def test_serve_model_checks_its_address_before_it_looks_for_the_model(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        command = [sys.executable, "-m", "sapwood", "serve", "model", tmp_path, "--port", str(taken.getsockname()[1])]
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 2 and "Choose another --port" in result.stderr

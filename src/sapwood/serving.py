@@ -1,6 +1,7 @@
 """What every Sapwood server shares: who may talk to it, and how it is run."""
 
 import asyncio
+import errno
 import re
 import secrets
 import socket
@@ -74,33 +75,45 @@ def _refusal(status: int, message: str) -> Response:
     return JSONResponse({"error": error}, status)
 
 
-def _listen(app: ASGIApp, host: str, port: int, token: str | None) -> tuple[uvicorn.Server, socket.socket, str]:
-    if host not in LOOPBACK and not token:
-        raise ConfigError(f"--host {host} lets other machines connect, so set --token or SAPWOOD_TOKEN too.")
-    try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise ConfigError(f"Cannot listen on {host} port {port}: {error.strerror}. Choose another --port.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    server = uvicorn.Server(uvicorn.Config(Guard(app, token or None), log_level="warning", timeout_graceful_shutdown=2))
-    return server, listener, f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+class Listener:
+    """A claim on an address, so that a bad one is refused before an app is built. Port 0 takes a free one."""
+
+    def __init__(self, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
+        if host not in LOOPBACK and not token:
+            raise ConfigError(f"--host {host} lets other machines connect, so set --token or SAPWOOD_TOKEN too.")
+        try:
+            self.socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except OSError as error:
+            fix = "--port" if error.errno in (errno.EADDRINUSE, errno.EACCES) else "--host"
+            raise ConfigError(
+                f"Cannot listen on {host} port {port}: {error.strerror}. Choose another {fix}."
+            ) from error
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.socket.getsockname()[1]}"
+        self._token = token or None
+
+    def server(self, app: ASGIApp) -> uvicorn.Server:
+        return uvicorn.Server(uvicorn.Config(Guard(app, self._token), log_level="warning", timeout_graceful_shutdown=2))
+
+    def serve(self, app: ASGIApp) -> None:
+        """Print the address, and answer until interrupted."""
+        print(f"Listening on {self.url}", flush=True)
+        self.server(app).run([self.socket])
 
 
 def serve(app: ASGIApp, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> None:
-    """Print the address, and answer until interrupted. Port 0 takes a free one."""
-    server, listener, url = _listen(app, host, port, token)
-    print(f"Listening on {url}", flush=True)
-    server.run([listener])
+    Listener(host, port, token).serve(app)
 
 
 @asynccontextmanager
 async def served(app: ASGIApp, host: str = "127.0.0.1", port: int = 0, token: str | None = None) -> AsyncIterator[str]:
     """Answer on the running event loop while the block lasts, at the URL that it yields."""
-    server, listener, url = _listen(app, host, port, token)
+    listener = Listener(host, port, token)
+    server = listener.server(app)
     server.capture_signals = nullcontext  # type: ignore[assignment,method-assign]  # Ctrl-C belongs to the caller
-    running = asyncio.create_task(server.serve([listener]))
+    running = asyncio.create_task(server.serve([listener.socket]))
     try:
-        yield url
+        yield listener.url
     finally:
         server.should_exit = True
         await running

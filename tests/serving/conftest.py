@@ -43,6 +43,7 @@ def running(tiny_model, tmp_path_factory):
 
 
 @pytest.fixture
-def server(running):
+def server(running, monkeypatch):
+    monkeypatch.setattr("sapwood.sampling.endpoint.server.CHUNK_SECONDS", 0)
     running.sampler.engine.script = None
     return running

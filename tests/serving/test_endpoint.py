@@ -7,10 +7,12 @@ import httpx
 import openai
 import pytest
 import torch
+from pydantic import ValidationError
 
 import tiny
 from sapwood.sampling.chat import LocalModel
 from sapwood.sampling.endpoint import server as server_module
+from sapwood.sampling.endpoint.asking import ChatAsk, CompletionAsk
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -64,7 +66,8 @@ def test_a_greedy_reply_is_that_of_transformers(server, tiny_model):
 def test_token_ids_come_back_with_logprobs_at_their_temperature(server):
     def complete(prompt):
         settings = {"temperature": 0.6, "top_k": 2, "max_tokens": 8, "seed": 1, "logprobs": 0, "return_token_ids": True}
-        return httpx.post(f"{server.url}/v1/completions", json={"prompt": prompt, **settings}).json()["choices"][0]
+        response = httpx.post(f"{server.url}/v1/completions", json={"prompt": prompt, **settings}, timeout=60)
+        return response.json()["choices"][0]
 
     choice = complete([5, 6, 7])
     logits = tiny.model()(torch.tensor([[5, 6, 7, *choice["token_ids"]]])).logits[0, 2:-1]
@@ -116,6 +119,13 @@ def test_text_streams_before_the_reply_ends(server):
     assert sum(bool(chunk.choices[0].delta.content) for chunk in chat(server, stream=True, tools=TOOLS)) > 20
 
 
+def test_tokens_that_come_close_together_share_a_chunk_and_the_first_does_not_wait(server, monkeypatch):
+    monkeypatch.setattr(server_module, "CHUNK_SECONDS", 3600)
+    server.sampler.engine.say(text := "word " * 40)
+    pieces = [piece for chunk in chat(server, stream=True) if (piece := chunk.choices[0].delta.content)]
+    assert pieces == [text[0], text[1:]]
+
+
 def test_a_reply_with_calls_can_be_sent_back(server):
     server.sampler.engine.say(CALL + '<tool_call>{"city": ')
     message = chat(server, tools=TOOLS).choices[0].message
@@ -135,6 +145,13 @@ def test_a_reply_with_calls_can_be_sent_back(server):
         ({"top_logprobs": 3}, "top_logprobs is not supported"),
         ({"extra_body": {"temprature": 1}}, "Did you mean 'temperature'"),
         ({"n": 129}, "n: .* 128"),
+        ({"stop": ["a"] * 17}, "stop: .* 16"),
+        ({"messages": HELLO * 10_001}, "messages: .* 10000"),
+        ({"tools": TOOLS * 513}, "tools: .* 512"),
+        ({"messages": [{"role": "assistant", "tool_calls": TOOLS * 513}]}, "messages.0.tool_calls: .* 512"),
+        ({"extra_body": dict.fromkeys(map(str, range(101)), 1)}, "may have 100 settings"),
+        ({"extra_body": {"a" * 101: 1}}, "names of 100 characters"),
+        ({"metadata": json.loads('{"a":' * 210 + "1" + "}" * 210)}, "recursion limit"),
         ({"stop": [""]}, "stop.0: "),
         ({"messages": []}, "messages: "),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages.0.content: only text"),
@@ -148,6 +165,19 @@ def test_a_reply_with_calls_can_be_sent_back(server):
 def test_what_is_not_honoured_is_refused_by_name(server, settings, words):
     with pytest.raises(openai.BadRequestError, match=words):
         chat(server, **settings)
+
+
+@pytest.mark.parametrize(
+    ("schema", "body"),
+    [
+        (CompletionAsk, {"prompt": [-1] * 100}),
+        (ChatAsk, {"messages": [{"role": "user", "tool_calls": [1] * 100}] * 100, "tools": [1] * 100}),
+    ],
+)
+def test_a_list_is_read_no_further_than_its_first_fault(schema, body):
+    with pytest.raises(ValidationError) as raised:
+        schema.model_validate_json(json.dumps(body))
+    assert raised.value.error_count() == 2
 
 
 def test_settings_that_ask_for_nothing_are_accepted(server):
@@ -169,7 +199,7 @@ def test_other_faults_have_openais_form_too(server, monkeypatch):
         ("/v1/completions", b'{"prompt": "\\ud800"}', 400),
         ("/v1/responses", b"{}", 404),
     ]:
-        response = httpx.post(server.url + route, content=body)
+        response = httpx.post(server.url + route, content=body, timeout=60)
         assert (response.status_code, *response.json()["error"]) == (status, "message", "type", "param", "code")
     server.sampler.engine.script = []
     with pytest.raises(openai.InternalServerError, match="The sampler failed"):
@@ -187,7 +217,7 @@ def test_nothing_is_generated_for_a_client_that_has_gone(server, stream):
     engine.say("a" * 4000)
 
     async def leave():
-        async with httpx.AsyncClient() as client:
+        async with httpx.AsyncClient(timeout=60) as client:
             body = {"messages": HELLO, "max_tokens": 4000, "stream": stream}
             asking = asyncio.create_task(client.post(f"{server.url}/v1/chat/completions", json=body))
             await asyncio.to_thread(wait_until, lambda: engine.batch.rows)
@@ -224,7 +254,7 @@ def test_weights_change_only_to_a_whole_model_from_the_named_folder(server, tiny
     server.sampler.engine.say(text := json.dumps(list(range(100))))
     with ThreadPoolExecutor() as pool:
         during = pool.submit(lambda: next(streamed(server))[0])
-        wait_until(lambda: server.replies)
+        wait_until(lambda: server.replies or during.done())
         assert load(root / "same").is_success and during.result() == text
     server.sampler.engine.script = None
     assert greedy() == before

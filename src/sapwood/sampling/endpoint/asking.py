@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveInt, field_validator, model_validator
 from pydantic_core import from_json
 
 from sapwood.config.base import Section
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 # Text with more characters than this for each token of the context is refused before it is tokenised.
 CHARACTERS_PER_TOKEN = 32
+MOST_SETTINGS = 100
 IGNORED = {"user", "metadata", "store", "service_tier", "safety_identifier"}
 IGNORED |= {"prompt_cache_key", "prompt_cache_retention"}
 # What is not built, with the values that ask nothing of it.
@@ -32,7 +33,7 @@ UNSUPPORTED: dict[str, list[Any]] = {
 
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=256)]],
-    Field(max_length=16),
+    Field(max_length=16, fail_fast=True),
     BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop),
 ]
 
@@ -54,6 +55,8 @@ class Ask(Section):
     def _drop_idle_settings(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
+        if len(given) > MOST_SETTINGS or max(map(len, given), default=0) > MOST_SETTINGS:
+            raise ApiError(f"A request may have {MOST_SETTINGS} settings, with names of {MOST_SETTINGS} characters.")
         given = {name: value for name, value in given.items() if value is not None and name not in IGNORED}
         for name in given.keys() & UNSUPPORTED:
             if given.pop(name) not in UNSUPPORTED[name]:
@@ -90,7 +93,7 @@ class ChatMessage(BaseModel):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str = ""
     name: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=512, fail_fast=True)] | None = None
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before")
@@ -116,15 +119,19 @@ class NamedTool(BaseModel):
     function: Function
 
 
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
 class ChatAsk(Ask):
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=10_000)]
-    tools: Annotated[list[dict[str, Any]], Field(max_length=512)] = Field(default_factory=list)
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=10_000, fail_fast=True)]
+    tools: Annotated[list[dict[str, Any]], Field(max_length=512, fail_fast=True)] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     max_completion_tokens: PositiveInt | None = None
     logprobs: bool = False
     stream: bool = False
-    stream_options: dict[str, bool | None] = Field(default_factory=dict)
+    stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
     @model_validator(mode="after")
     def _settle(self) -> Self:
@@ -166,7 +173,7 @@ class ChatAsk(Ask):
 
 
 class CompletionAsk(Ask):
-    prompt: str | list[Annotated[int, Field(ge=0)]]
+    prompt: str | Annotated[list[NonNegativeInt], Field(fail_fast=True)]
     logprobs: Literal[0] | None = None
     stream: Literal[False] = False
     return_token_ids: bool = False

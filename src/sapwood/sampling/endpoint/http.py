@@ -38,7 +38,9 @@ async def read(request: Request, schema: type[Body]) -> Body:
     try:
         return schema.model_validate_json(await request.body())
     except ValidationError as error:
-        detail = max(error.errors(), key=lambda found: len(found["loc"]))  # Of a union, the nearest miss.
+        detail = max(
+            error.errors(include_input=False), key=lambda found: len(found["loc"])
+        )  # Of a union, the nearest miss.
         param = ".".join(str(part) for part in detail["loc"] if isinstance(part, int) or part.isidentifier())
         message = detail["msg"].removeprefix("Value error, ")[:500]
         raise ApiError(f"{param}: {message}" if param else message, param or None) from None

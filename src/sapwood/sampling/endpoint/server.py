@@ -13,7 +13,6 @@ from starlette.applications import Starlette
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from sapwood import serving
 from sapwood.concurrency import together
 from sapwood.config.base import Section
 from sapwood.config.schema import Config
@@ -29,10 +28,13 @@ from sapwood.sampling.endpoint.weights import read_weights
 from sapwood.sampling.engine import Engine
 from sapwood.sampling.local import Compute, LocalSampler
 from sapwood.sampling.request import Generation, Request, derive_seed
+from sapwood.serving import Listener
 
 DEFAULT_TOKENS = 1024
 MOST_REPLIES = 4096
 """Running or waiting."""
+CHUNK_SECONDS = 0.025
+"""Tokens that come faster than this share a chunk, since sending one can cost more than sampling a token."""
 
 
 class WeightsAsk(Section):
@@ -149,7 +151,7 @@ class ModelServer:
         self, request: Request, choice: Generation, grown: asyncio.Event | None = None
     ) -> None:
         """Fill `choice`, through any changes of weights."""
-        written = 0
+        written, next_chunk = 0, 0.0
 
         def take(part: Generation) -> None:
             new = slice(len(choice.tokens) - written, len(part.logprobs))
@@ -158,11 +160,17 @@ class ModelServer:
             if grown:
                 grown.set()
 
+        def take_when_due(part: Generation) -> None:
+            nonlocal next_chunk
+            if (now := time.monotonic()) >= next_chunk:
+                next_chunk = now + CHUNK_SECONDS
+                take(part)
+
         while choice.finish_reason == "paused":
             written = len(choice.tokens)
             rest = replace(request.sampling, max_new_tokens=request.sampling.max_new_tokens - written)
             resumed = replace(request, prompt=(*request.prompt, *choice.tokens), sampling=rest, written=written)
-            take(part := await self._generate(resumed, take if grown else None))
+            take(part := await self._generate(resumed, take_when_due if grown else None))
             choice.finish_reason = part.finish_reason
 
     async def _growth(self, requests: list[Request], choices: list[Generation]) -> AsyncIterator[None]:
@@ -180,10 +188,10 @@ class ModelServer:
             sampling.cancel()
 
 
-def serve(config: Config, host: str, port: int, token: str | None, weights_from: Path | None = None) -> None:
+def serve(config: Config, listener: Listener, weights_from: Path | None = None) -> None:
     if weights_from and not weights_from.is_dir():
         raise ConfigError(f"--weights-from: {weights_from} is not a folder. Make it first.")
     engine = Engine(load_model(config), Codec(config), config.rollout.memory_gb)
     with closing(Compute()) as compute:
         server = ModelServer(str(config.model), LocalSampler(engine, compute), weights_from)
-        serving.serve(server.app(), host, port, token)
+        listener.serve(server.app())

@@ -16,10 +16,10 @@ from sapwood.sampling.endpoint.http import ApiError
 def stream(answer: Answer, growth: AsyncIterable[None] | None = None) -> StreamingResponse:
     """`growth` yields whenever the choices have grown, and ends when they are finished."""
 
-    def events(choices: Iterator[dict[str, Any]]) -> str:
-        return "".join(_event(answer.envelope("chat.completion.chunk", [choice])) for choice in choices)
+    def events(choices: Iterator[dict[str, Any]]) -> bytes:
+        return b"".join(_event(answer.envelope("chat.completion.chunk", [choice])) for choice in choices)
 
-    async def lines() -> AsyncIterator[str]:
+    async def lines() -> AsyncIterator[bytes]:
         writers = [_Writer(answer, index) for index in range(len(answer.choices))]
         yield events(writer.chunk({"role": "assistant", "content": ""}) for writer in writers)
         if growth:
@@ -31,16 +31,17 @@ def stream(answer: Answer, growth: AsyncIterable[None] | None = None) -> Streami
                 yield _event(ApiError(str(error), status=500).body)
                 return
         yield events(chunk for writer in writers for chunk in writer.finish())
-        if answer.ask.stream_options.get("include_usage"):
+        if answer.ask.stream_options.include_usage:
             counts = usage(answer.prompt_tokens, answer.choices)
             yield _event(answer.envelope("chat.completion.chunk", []) | {"usage": counts})
-        yield "data: [DONE]\n\n"
+        yield b"data: [DONE]\n\n"
 
     return StreamingResponse(lines(), media_type="text/event-stream")
 
 
-def _event(body: dict[str, Any]) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+def _event(body: dict[str, Any]) -> bytes:
+    """In ASCII, since some clients also break lines at characters such as U+2028."""
+    return f"data: {json.dumps(body)}\n\n".encode()
 
 
 class _Writer:
@@ -88,7 +89,7 @@ class _Writer:
             self._holds_the_rest = True
             return ""
         begun = (at for at in range(len(held)) if any(mark.startswith(held[at:]) for mark in self._marks))
-        safe = held[: next(begun, None)]
+        safe = held[: next(begun, None)] if self._marks else held
         safe = safe.rstrip() if may_call else safe
         self._held, self._characters_sent = held[len(safe) :], self._characters_sent + len(safe)
         return safe
