@@ -3,8 +3,11 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import BinaryIO
+
+from filelock import FileLock
 
 from sapwood.errors import RunError
 
@@ -36,6 +39,18 @@ def replacing(target: Path, failures: tuple[type[Exception], ...] = ()) -> Itera
         raise RunError(
             f"Cannot write {target}: {error}. If the disk is full, free some space and try again."
         ) from error
+
+
+@contextmanager
+def writing(target: Path, shared: bool = False) -> Iterator[BinaryIO]:
+    """An open file that becomes `target`. With `shared`, other processes may be writing it too, and take turns."""
+    with ExitStack() as stack:
+        if shared:
+            try:
+                stack.enter_context(FileLock(target.with_name(f".{target.name}.lock")))
+            except OSError as error:
+                raise RunError(f"Cannot write {target}: {error.strerror}. Any earlier file is unchanged.") from error
+        yield stack.enter_context(stack.enter_context(replacing(target)).open("wb", buffering=1 << 20))
 
 
 def discard(folder: Path) -> None:

@@ -14,6 +14,7 @@ from threading import Event, Lock
 from typing import Any
 from uuid import uuid4
 
+from sapwood.atomic import writing
 from sapwood.cluster.workers import Pool, Worker, WorkerDied
 from sapwood.concurrency import run_to_end
 from sapwood.config.cluster import ClusterConfig
@@ -23,7 +24,7 @@ from sapwood.sandbox import Sandbox
 from sapwood.sandbox.backend import Backend, Capture, Command, Result
 from sapwood.sandbox.box import open_here
 from sapwood.sandbox.listing import walk
-from sapwood.sandbox.snapshot import MANIFEST, durably
+from sapwood.sandbox.snapshot import MANIFEST
 
 POLL_SECONDS = 0.05
 MOST_COMMANDS = 1000
@@ -131,7 +132,7 @@ class _RemoteBox:
         files: Snapshot = self._call("save", before)
         for name in sorted(files, key=lambda name: name == MANIFEST):
             if (content := files[name]) is not None:
-                with durably(path / name) as file:
+                with writing(path / name) as file:
                     file.write(content)
         for name in before - files.keys():
             (path / name).unlink()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from ruamel.yaml import YAML
 
+from sapwood.atomic import writing
 from sapwood.config.curate import PipelineConfig
 from sapwood.curate.chat import Connection, LocalChat, NoAnswer, ServedChat
-from sapwood.curate.files import replacing
 from sapwood.curate.operators import Context
 from sapwood.curate.progress import say
 from sapwood.curate.recipe import OWN_OPERATORS, Recipe, build, read_recipe
@@ -80,7 +80,7 @@ def as_yaml(recipe: Recipe) -> str:
 
 
 def save_recipe(recipe: Recipe, path: Path) -> None:
-    with replacing(path) as file:
+    with writing(path, shared=True) as file:
         file.write(as_yaml(recipe).encode())
 
 

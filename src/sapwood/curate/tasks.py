@@ -10,12 +10,12 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import from_json
 
+from sapwood.atomic import writing
 from sapwood.config.curate import TaskPipelineConfig
 from sapwood.config.data import SourceConfig
 from sapwood.config.schema import Config
 from sapwood.curate.cleaning import IterativeCleaning, least_rows, with_cleaning
 from sapwood.curate.client import ProcessorClient
-from sapwood.curate.files import replacing
 from sapwood.curate.inputs import Inputs
 from sapwood.curate.operators import Context, PassRates
 from sapwood.curate.ranking import Ranking
@@ -139,7 +139,7 @@ def run_task_pipeline(config: Config, pass_rates: PassRates | None = None, limit
     report.warnings = context.warnings
     report.seconds = time.perf_counter() - started
     if not context.trial:
-        with replacing(config.output / REPORT_FILE) as file:
+        with writing(config.output / REPORT_FILE, shared=True) as file:
             file.write(report.model_dump_json(indent=1).encode())
     return report
 
@@ -174,7 +174,7 @@ def _check_size(report: CurationReport, settings: TaskPipelineConfig, context: C
 
 def _write(rows: Iterable[Row], path: Path) -> str:
     digest = hashlib.sha256()
-    with replacing(path) as file:
+    with writing(path, shared=True) as file:
         for row in rows:
             line = as_json(row.sample, row.origin) + b"\n"
             digest.update(line)

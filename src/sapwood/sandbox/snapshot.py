@@ -3,15 +3,15 @@
 import os
 import stat
 import tarfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from io import BytesIO
 from pathlib import Path, PurePosixPath
 from typing import IO, Annotated, Literal
 
 from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
-from sapwood.atomic import replacing
+from sapwood.atomic import writing
 from sapwood.errors import ConfigError
 from sapwood.sandbox.layers import Layer, empty, shared, sharing
 from sapwood.sandbox.listing import Entry, Listing, open_source, write
@@ -82,12 +82,6 @@ def _entry(path: str, member: tarfile.TarInfo) -> Entry:
     return Entry(path, mode, member.size, round(member.mtime * 1e9), link=link, opaque=opaque)
 
 
-@contextmanager
-def durably(path: Path) -> Iterator[IO[bytes]]:
-    with replacing(path) as draft, draft.open("wb") as file:
-        yield file
-
-
 def save(layers: Sequence[Layer], path: Path) -> None:
     """Write the layers that are not there yet. What was saved before can be restored until this is complete."""
     path.mkdir(parents=True, exist_ok=True)
@@ -98,10 +92,10 @@ def save(layers: Sequence[Layer], path: Path) -> None:
                 with suppress(OSError):  # It is gone, or on another disk.
                     archive.hardlink_to(layer.archive)
             if not archive.exists():
-                with durably(archive) as file:
+                with writing(archive) as file:
                     pack(layer.listing, file)
             layer.archive = archive
-    with durably(path / MANIFEST) as file:
+    with writing(path / MANIFEST) as file:
         file.write(Manifest(version=1, layers=[layer.id for layer in layers]).model_dump_json().encode())
     for old in path.glob(f"layer-{'[0-9a-f]' * 32}.*"):
         if old not in archives:
