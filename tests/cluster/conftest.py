@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 HERE = Path(__file__).parent
-MOST_SECONDS = 180
+# Only a hang takes this long, however slow the machine.
+MOST_SECONDS = 900
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import ray
-from loopback import start_cluster
+from loopback import add_node, start_cluster
 
 sys.path.append(str(Path(__file__).parents[1]))
 # The GPUs are only names, which show where Ray puts things.
@@ -21,7 +21,7 @@ def main():
         module, name, arguments = pipe.recv()
         try:
             if not cluster.worker_nodes:
-                cluster.add_node(**NODE)
+                add_node(cluster, NODE)
             if not ray.is_initialized():
                 ray.init(cluster.address)
             getattr(import_module(module), name)(cluster=cluster, **arguments)

@@ -16,6 +16,22 @@ import psutil
 
 INSIDE = "SAPWOOD_LOOPBACK"
 NAMESPACE = ["bwrap", "--dev-bind", "/", "/", "--unshare-net", "--die-with-parent"]
+PATIENT_SECONDS = 300
+# Ray's own limits suit an idle machine. A killed node refuses connections, so it is still noticed at once.
+RAY_SETTINGS = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 200,
+    "health_check_timeout_ms": 1000 * PATIENT_SECONDS,
+    "agent_register_timeout_ms": 1000 * PATIENT_SECONDS,
+    "raylet_start_wait_time_s": PATIENT_SECONDS,
+    "raylet_client_num_connect_attempts": PATIENT_SECONDS,
+    "py_gcs_connect_timeout_s": PATIENT_SECONDS,
+    "gcs_rpc_server_connect_timeout_s": PATIENT_SECONDS,
+    "gcs_rpc_server_reconnect_timeout_s": PATIENT_SECONDS,
+    "gcs_server_request_timeout_seconds": PATIENT_SECONDS,
+    "worker_register_timeout_seconds": PATIENT_SECONDS,
+    "memory_monitor_refresh_ms": 0,  # It would kill workers for the memory that other programs take.
+}
 
 
 @contextmanager
@@ -31,6 +47,7 @@ def isolated(arguments, **options):
             **dict.fromkeys(("HOME", "TMPDIR", "RAY_TMPDIR"), home),
             **dict.fromkeys((INSIDE, "HF_HUB_OFFLINE", "HF_HUB_DISABLE_TELEMETRY"), "1"),
             **dict.fromkeys(("RAY_USAGE_STATS_ENABLED", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"), "0"),
+            **{f"RAY_{name}": str(value) for name, value in RAY_SETTINGS.items()},
         }
         command = [*NAMESPACE, sys.executable, *arguments]
         with subprocess.Popen(command, env=environment, **options) as process:
@@ -45,6 +62,14 @@ def kill_with_descendants(pid):
     for process in (top := psutil.Process(pid), *top.children(recursive=True)):
         with suppress(psutil.NoSuchProcess):
             process.kill()
+
+
+def add_node(cluster, node):
+    """Returns once Ray knows of it, and of the death of any before it."""
+    if cluster.head_node:
+        cluster.wait_for_nodes(PATIENT_SECONDS)
+    cluster.add_node(wait=False, **node)
+    cluster.wait_for_nodes(PATIENT_SECONDS)
 
 
 def kill_node(cluster):
@@ -67,10 +92,9 @@ def start_cluster(*nodes):
         raise RuntimeError("Ray may only start inside `isolated`.")
     from ray.cluster_utils import Cluster
 
-    quick_to_notice_deaths = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 500}
     cluster = Cluster()  # Its processes end with this one.
-    cluster.add_node(**nodes[0], include_dashboard=False, _system_config=quick_to_notice_deaths)
+    add_node(cluster, {**nodes[0], "include_dashboard": False})
     for node in nodes[1:]:
-        cluster.add_node(**node)
+        add_node(cluster, node)
     os.environ["RAY_ADDRESS"] = cluster.address  # or `auto` might find the processes of a cluster in another namespace
     return cluster
