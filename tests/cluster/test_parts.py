@@ -90,6 +90,20 @@ def test_judges_give_the_same_verdicts_on_a_node_without_their_files(cluster, tm
     assert found == expected and (Path.home() / "seen").exists()
 
 
+def test_keys_reach_no_file_of_rays_and_a_node_that_lacks_one_is_named(cluster):
+    key = os.urandom(12).hex()
+    judge = {"name": "keyed", "use": lambda completion, token: 1 / (len(completion) - 1), "args": {"token": key}}
+    service = {"url": "http://127.0.0.1:9/score", "token_env": "JUDGE_KEY"}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("JUDGE_KEY", key)
+        failed, fine = asyncio.run(scored(ClusterPanel([judge], ClusterConfig(judges=1), [], None), "7", "77"))
+        assert "ZeroDivisionError" in failed.errors["keyed"] and fine.reward == {"keyed": 1}
+        with pytest.raises(ConfigError, match=r"token_env: .* is not set.*\nThat is on the node"):
+            asyncio.run(scored(ClusterPanel([service], ClusterConfig(judges=1), [], None)))
+    files = [file for file in Path(os.environ["RAY_TMPDIR"], "ray", "session_latest").rglob("*") if file.is_file()]
+    assert files and not [file for file in files if key.encode() in file.read_bytes()]
+
+
 def test_what_cannot_travel_is_refused_with_its_fix(tmp_path, monkeypatch):
     lock = threading.Lock()
     with pytest.raises(ConfigError, match=r"cannot be sent to a worker .*lock.*'file\.py:name'"):
@@ -171,11 +185,13 @@ def test_a_control_run_on_two_nodes_equals_one_with_local_workers(cluster, tmp_p
 
 def test_an_address_with_no_cluster_is_refused(cluster):
     ray.shutdown()
-    with socket.socket() as closed:
+    with socket.socket() as closed, pytest.MonkeyPatch.context() as patch:
         closed.bind(("127.0.0.1", 0))
-        settings = ClusterConfig(address=f"127.0.0.1:{closed.getsockname()[1]}")
-        with pytest.raises(ConfigError, match=r"cluster\.address: cannot join .*\n.*ray start"), connected(settings):
-            pass
+        patch.setenv("RAY_ADDRESS", dead := f"127.0.0.1:{closed.getsockname()[1]}")
+        refusal = rf"cluster\.address: cannot join .*{dead}.*\n.*ray start"
+        for address in (dead, "auto"):
+            with pytest.raises(ConfigError, match=refusal), connected(ClusterConfig(address=address)):
+                pass
 
 
 @pytest.mark.parametrize(

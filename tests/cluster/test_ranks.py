@@ -5,11 +5,12 @@ import random
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
+from shutil import copytree
 from tempfile import mkdtemp
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import tiny
@@ -17,6 +18,7 @@ import tiny
 pytest.importorskip("ray")
 
 from sapwood.cluster import weights
+from sapwood.cluster.fingerprint import model_fingerprint
 from sapwood.cluster.placement import ClusterPlacement
 from sapwood.cluster.workers import Pool
 from sapwood.config.load import validate
@@ -46,14 +48,15 @@ def two_ranks():
     """Started once, since each takes seconds to import torch and transformers."""
     config = configure("ddp")
     placement = ClusterPlacement(config, None, None)
-    asyncio.run(placement.start_ranks(pool := OPEN.enter_context(Pool("trainers", 2, config.cluster)), config))
+    pool = OPEN.enter_context(Pool("trainers", 2, config.cluster))
+    asyncio.run(placement.start_ranks(pool, config, model_fingerprint(config)))
     assert len({asyncio.run(rank.node()) for rank in placement.ranks}) == 2
     return placement, pool
 
 
-def ranks_with(config):
+def ranks_with(config, fingerprint=None):
     placement, pool = two_ranks()
-    asyncio.run(placement._all("build", pool.pack(config)))
+    asyncio.run(placement._all("build", pool.pack(config), fingerprint or model_fingerprint(config)))
     return placement
 
 
@@ -145,6 +148,15 @@ def test_an_inference_server_is_left_the_model_that_the_shards_make_up(cluster):
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
 
 
+def test_a_copy_of_a_model_has_its_fingerprint_until_its_weights_change(tiny_model, tmp_path):
+    original, copy = (validate(Config, {"model": one}) for one in (tiny_model, copytree(tiny_model, tmp_path / "copy")))
+    assert model_fingerprint(copy) == model_fingerprint(original)
+    tensors = load_file(Path(tiny_model, "model.safetensors"))
+    tensors["model.layers.1.mlp.up_proj.weight"] *= 1.001
+    save_file(tensors, tmp_path / "copy" / "model.safetensors", {"format": "pt"})
+    assert model_fingerprint(copy) != model_fingerprint(original)
+
+
 def note_the_bytes_held(replies):
     """A loss that looks at its own rank, in the middle of an update."""
     import sys
@@ -154,8 +166,9 @@ def note_the_bytes_held(replies):
         frame = frame.f_back
     parameters = list(learner.model.network.parameters())
     moments = [tensor for state in learner.optimiser._adam.state.values() for tensor in state.values() if tensor.ndim]
+    gradients = [one.grad for one in (*parameters, *learner.optimiser.originals.values()) if one.grad is not None]
     held = []
-    for part in (parameters, [one.grad for one in parameters if one.grad is not None], moments):
+    for part in (parameters, gradients, moments):
         storages = [getattr(one, "_local_tensor", one).untyped_storage() for one in part]
         held.append(sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()))
     with Path(learner.model.network.name_or_path, "held").open("a") as file:
@@ -175,11 +188,26 @@ def test_fsdp_holds_half_of_the_weights_gradients_and_moments(cluster):
     assert (most / whole).tolist() == pytest.approx([0.5, 0.5, 1.0], abs=0.01)
 
 
+def test_the_stand_in_for_trainers_needs_no_gpu_and_passes_on_a_checkpoints_weights(cluster):
+    config = configure("ddp", algorithm="ppo")
+    alone, exploring = Learner(config), config.model_copy(update={"mode": "explore", "device": "cuda"})
+    alone.update(batch(), 1, 1)
+    placement = ClusterPlacement(exploring, None, None)
+    with Pool("trainers", 1, config.cluster) as pool:
+        asyncio.run(placement.start_ranks(pool, exploring, model_fingerprint(config)))
+        asyncio.run(placement.load(saved(alone.optimiser.save), 1, weights_only=True))
+        ((piece,),) = asyncio.run(placement._all("put_weights"))
+        published = asyncio.run(weights.fetch(piece))
+        torch.testing.assert_close(published, dict(alone.model.network.named_parameters()), rtol=0, atol=0)
+
+
 def test_failures_on_a_rank_arrive_as_they_would_in_one_process(cluster, tmp_path):
     with OPEN:
         with pytest.raises(ConfigError, match="model: cannot load"):
-            ranks_with(configure("ddp").model_copy(update={"model": str(tmp_path)}))
-        with pytest.raises(ConfigError, match=r"output: the node \S+ does not see"):
+            ranks_with(configure("ddp").model_copy(update={"model": str(tmp_path / "absent")}), "any")
+        with pytest.raises(ConfigError, match=r"Give all nodes the same copy\.\nThat is on the node \S+,"):
+            ranks_with(configure("ddp"), model_fingerprint(configure("ddp", "gemma2")))
+        with pytest.raises(ConfigError, match="output: a trainer does not see"):
             asyncio.run(two_ranks()[0]._all("check_sharing", tmp_path / "on another disk"))
         (tmp_path / "losses.py").write_text("def mean(replies):\n    return replies.logprobs.mean()\n")
         placement = ranks_with(configure("fsdp", loss=f"{tmp_path}/losses.py:mean"))

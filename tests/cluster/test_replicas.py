@@ -3,14 +3,17 @@
 import asyncio
 import os
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import pytest
 
 pytest.importorskip("ray")
 
+import ray
+
 from sapwood.cluster.mailbox import Mailbox
 from sapwood.cluster.sampler import ReplicatedSampler
-from sapwood.cluster.workers import Pool
+from sapwood.cluster.workers import NoRoom, Pool
 from sapwood.concurrency import together
 from sapwood.config.cluster import ClusterConfig
 from sapwood.errors import RunError
@@ -74,6 +77,8 @@ def test_requests_survive_new_weights_and_a_dead_node(cluster):
             assert {(reply.finish_reason, reply.version) for reply in await asyncio.gather(*waiting)} == {("paused", 0)}
 
             waiting = [ask(sampler, UNTIL_PAUSED, n, seed=n) for n in range(4)]
+            await ask(sampler, COUNT)
+            assert all(sampler._router.loads.values())  # So whichever dies leaves requests behind.
             await asyncio.gather(*(ask(sampler, QUICK, n) for n in range(8)))
             kill_node(cluster)
             seen = set()
@@ -106,6 +111,17 @@ def test_an_abandoned_request_stops_and_a_fatal_one_ends_the_run(cluster):
     asyncio.run(scenario())
 
 
+def test_a_replica_that_finds_no_room_at_the_start_ends_the_run():
+    async def start(index, parcel):
+        await asyncio.sleep(0)
+        if index:
+            raise NoRoom("no room")
+        return SimpleNamespace(call=lambda *_: asyncio.Event().wait())
+
+    with pytest.raises(NoRoom):
+        asyncio.run(ReplicatedSampler(SimpleNamespace(size=2, start=start), None).__aenter__())
+
+
 class Devices:
     def visible(self):
         return os.environ.get("CUDA_VISIBLE_DEVICES")
@@ -117,6 +133,8 @@ def test_each_worker_gets_a_gpu_of_its_own_or_the_shortage_is_named(cluster):
             workers = await together(pool.start(index, pool.pack(Devices)) for index in range(2))
             assert [await worker.call("visible") for worker in workers] == ["0", "0"]
             assert len({await worker.node() for worker in workers}) == 2
+            while ray.available_resources().get("GPU"):  # The nodes report it in their own time.
+                await asyncio.sleep(0.05)
             shortage = r"cluster.samplers: 1 need .* 1 GPU, and the cluster has .* 0 of 2 GPU free"
             with pytest.raises(RunError, match=shortage), Pool("samplers", 1, ClusterConfig(timeout=0.2), gpu=True):
                 pass

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 from safetensors.torch import load_file
 
+from sapwood.cluster.fingerprint import model_fingerprint
 from sapwood.cluster.rank import Follower, Rank
 from sapwood.cluster.replica import Replica
 from sapwood.cluster.sampler import ReplicatedSampler
@@ -41,7 +42,7 @@ class ClusterPlacement:
         self._loaded: Path | None = None
         """The checkpoint whose weights the ranks hold, if they have not learned since they loaded it."""
 
-    async def start_ranks(self, pool: Pool, config: Config) -> None:
+    async def start_ranks(self, pool: Pool, config: Config, fingerprint: str) -> None:
         parcel = pool.pack(Follower if self.config.mode == "explore" else Rank)
         try:
             self.ranks = await together(pool.start(index, parcel) for index in range(pool.size))
@@ -51,8 +52,8 @@ class ClusterPlacement:
         self._checkpoints.mkdir(parents=True, exist_ok=True)
         with NamedTemporaryFile(dir=self._checkpoints, prefix=".shared-") as marker:
             await self._all("check_sharing", Path(marker.name))
-        await self._each("join", range(pool.size), pool.size, meeting, config.device)
-        self.flat_reason, *_ = await self._all("build", pool.pack(config))
+        await self._each("join", range(pool.size), pool.size, meeting, pool.gpu)
+        self.flat_reason, *_ = await self._all("build", pool.pack(config), fingerprint)
 
     async def update(self, samples: Sequence[Sample], step: int, steps: int) -> Figures:
         self._published, self._loaded = False, None
@@ -118,7 +119,7 @@ async def place_on_cluster(
     sent = Config.model_construct(
         device="cuda" if gpu else "cpu", **{key: getattr(config, key) for key in SENT_TO_WORKERS}
     )
-    trains = config.mode != "explore"
+    trains, fingerprint = config.mode != "explore", model_fingerprint(config)
     trainers = Pool("trainers", settings.trainers if trains else 1, settings, gpu and trains, pack=gpu)
     served = bool(config.sampler) and config.mode != "train"  # The server is then the explore process's.
     samplers = Pool("samplers", settings.samplers if samples and not served else 0, settings, gpu)
@@ -127,9 +128,9 @@ async def place_on_cluster(
         pools = [stack.enter_context(pool) for pool in (trainers, samplers) if pool.size]
         if trains and (config.synchronizer.lag or config.rollout.partial):
             trainers.rivals = samplers.rivals = pools  # In lock-step they take turns, and each has all the cores.
-        replicas = ReplicatedSampler(samplers, samplers.pack(partial(Replica, sent)))
+        replicas = ReplicatedSampler(samplers, samplers.pack(partial(Replica, sent, fingerprint)))
         placement = ClusterPlacement(config, codec, server or replicas)
-        await together([placement.start_ranks(trainers, sent), stack.enter_async_context(replicas)])
+        await together([placement.start_ranks(trainers, sent, fingerprint), stack.enter_async_context(replicas)])
         await placement.publish(0)
         yield placement
 

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from sapwood.cluster import weights
+from sapwood.cluster.fingerprint import check_same_model
 from sapwood.cluster.parcel import Parcel
 from sapwood.cluster.replicated import ReplicatedLearner
 from sapwood.config.load import with_changes
@@ -40,8 +41,8 @@ class Rank:
     def check_sharing(self, marker: Path) -> None:
         if not marker.exists():
             raise ConfigError(
-                f"output: the node {self._host} does not see {marker.parent}. "
-                "Put it on a file system that the trainers' nodes and this one mount at the same path."
+                f"output: a trainer does not see {marker.parent}. "
+                "Put it on a file system that the trainers' nodes and the driver mount at the same path."
             )
 
     def open_meeting(self, size: int) -> tuple[str, int]:
@@ -54,19 +55,21 @@ class Rank:
         )
         return self._host, port
 
-    def join(self, rank: int, size: int, meeting: tuple[str, int], device: str) -> None:
-        # Gloo would go by the host's name, which many systems resolve to the loopback.
+    def join(self, rank: int, size: int, meeting: tuple[str, int], gpu: bool) -> None:
+        # Gloo would go by the host's name, which is often the loopback's, and NCCL by the first interface it finds.
         for interface, addresses in psutil.net_if_addrs().items():
             if any(address.address == self._host for address in addresses):
                 os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")  # Without `=`, it is a prefix.
         store = self._store or dist.TCPStore(*meeting, size)
         # Votes and figures stay on the CPU, where they never wait for a GPU's queue.
-        backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+        backend = "cpu:gloo,cuda:nccl" if gpu else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=PATIENCE)
 
-    def build(self, parcel: Parcel) -> str | None:
+    def build(self, parcel: Parcel, fingerprint: str) -> str | None:
         """Load the model of the config in `parcel`. Returns why it takes flat rows, if it does."""
         config: Config = parcel.open()
+        check_same_model(config, fingerprint)
         device, size = choose_device(config.device), dist.get_world_size()
         # Nodes may differ in what they would choose, and the ranks must agree.
         dist.all_reduce(narrow := torch.tensor(int(choose_dtype(config.precision, device) == torch.bfloat16)))
@@ -114,8 +117,9 @@ class Rank:
 class Follower(Rank):
     """Stands in for the trainers in the mode `explore`. It holds no model."""
 
-    def build(self, parcel: Parcel) -> None:
+    def build(self, parcel: Parcel, fingerprint: str) -> None:
         self.config = parcel.open()
+        check_same_model(self.config, fingerprint)
         self._loaded: dict[str, Tensor] = {}
 
     def load(self, folder: Path, weights_only: bool) -> None:

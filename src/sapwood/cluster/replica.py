@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from sapwood.cluster import weights
+from sapwood.cluster.fingerprint import check_same_model
 from sapwood.cluster.mailbox import Mailbox
 from sapwood.concurrency import run_to_end
 from sapwood.config.schema import Config
@@ -16,7 +17,8 @@ from sapwood.sampling.local import Compute, LocalSampler
 
 
 class Replica(Mailbox):
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, fingerprint: str) -> None:
+        check_same_model(config, fingerprint)
         # All on the sampler's thread: once a second one has had a team, OpenMP's threads sleep between operations.
         compute = Compute()
         self.sampler = LocalSampler(run_to_end(compute(_load_engine, config)), compute)

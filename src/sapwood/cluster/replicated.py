@@ -5,10 +5,12 @@ with one forward pass and reduces the parameters' own gradients, whereas a tree 
 and gathers gradients in the fp32 originals. Samples are weighted over the whole step, so the sum is not divided.
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -37,11 +39,14 @@ class ReplicatedLearner(Learner):
     optimiser_type: type[Optimiser] = ReplicatedOptimiser
 
     def summarise(self, sums: dict[str, float]) -> Figures:
-        everyone: list[dict[str, float]] = [{}] * dist.get_world_size()
-        dist.all_gather_object(everyone, dict(sums))
+        # As JSON: `all_gather_object` would unpickle what comes over sockets that Ray's token does not guard.
+        own = json.dumps(sums, default=float).encode()
+        dist.all_reduce(longest := torch.tensor(len(own)), dist.ReduceOp.MAX)
+        everyone = torch.empty(dist.get_world_size(), int(longest), dtype=torch.uint8)
+        dist.all_gather(list(everyone), torch.tensor(list(own.ljust(int(longest))), dtype=torch.uint8))
         totals: Counter[str] = Counter()
-        for part in everyone:
-            totals.update(part)
+        for part in everyone.tolist():
+            totals.update(json.loads(bytes(part)))
         return super().summarise(totals)  # type: ignore[arg-type]
 
     def trained_weights(self) -> Iterator[tuple[str, Tensor]]:

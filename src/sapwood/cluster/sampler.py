@@ -54,6 +54,7 @@ class ReplicatedSampler:
         self._numbers = count()
         self._failure: Exception | None = None
         self._changed = asyncio.Event()
+        self._all_started = False
 
     async def __aenter__(self) -> Self:
         self._keepers = [asyncio.create_task(self._keep(index)) for index in range(self.replicas)]
@@ -63,6 +64,7 @@ class ReplicatedSampler:
         except BaseException:
             await self.__aexit__()
             raise
+        self._all_started = True
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -129,8 +131,9 @@ class ReplicatedSampler:
                 try:
                     await self._serve(_Link(index, await self._pool.start(index, self._replica)))
                 except NoRoom:
-                    if not self._links:
+                    if not (self._all_started and self._links):
                         raise
+                    log.warning(f"No room yet for replica {index}. The other {len(self._links)} do its work.")
                 except WorkerDied as death:
                     link = self._links.get(index)
                     deaths = 1 if link and link.has_answered else deaths + 1

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 import ray
 from ray import exceptions
+from ray._private.services import get_ray_address_from_environment
 from ray.util import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -45,15 +46,17 @@ def connected(settings: ClusterConfig) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    address = settings.address
     try:
-        if settings.address != "auto":  # Ray itself would try for minutes.
-            host, _, port = settings.address.rpartition(":")
-            socket.create_connection((host.strip("[]"), int(port)), PATIENT_SECONDS).close()
-        ray.init(settings.address, logging_level=logging.WARNING)
-    except (OSError, exceptions.RayError) as error:
+        # Ray would try for minutes, also at the address that `auto` remembers of a cluster that has since died.
+        address = get_ray_address_from_environment(address, None) if address == "auto" else address
+        host, _, port = address.rpartition(":")
+        socket.create_connection((host.strip("[]"), int(port)), PATIENT_SECONDS).close()
+        ray.init(address, logging_level=logging.WARNING)
+    except (OSError, RuntimeError, ValueError, exceptions.RayError) as error:
         raise ConfigError(
-            f"cluster.address: cannot join a Ray cluster at {settings.address!r}: {_first_line(error)}\n"
-            "Start one with `ray start --head`, or remove `cluster` to run in one process."
+            f"cluster.address: cannot join a Ray cluster at {address!r}: {_first_line(error)}\n"
+            "If none is running, start one with `ray start --head`, or remove `cluster` to run in one process."
         ) from error
     try:
         yield
@@ -72,14 +75,26 @@ class Host:
 
     async def start(self, parcel: Parcel, threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(threads)  # read when torch is imported
-        self._held = await self._run(lambda: parcel.open()())
+        with _naming_the_node():
+            self._held = await self._run(lambda: parcel.open()())
 
     async def call(self, method: str, *arguments: Any) -> Any:
         work = getattr(self._held, method)
-        return await (work(*arguments) if inspect.iscoroutinefunction(work) else self._run(work, *arguments))
+        with _naming_the_node():
+            return await (work(*arguments) if inspect.iscoroutinefunction(work) else self._run(work, *arguments))
 
     async def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+
+
+@contextmanager
+def _naming_the_node() -> Iterator[None]:
+    """A setting that passed the driver's checks and fails here points to a difference between the machines."""
+    try:
+        yield
+    except ConfigError as error:
+        place = f"That is on the node {ray.util.get_node_ip_address()}, which has its own files and environment."
+        raise ConfigError(*error.problems, place) from error
 
 
 _Actor: Any = ray.remote(Host)
@@ -128,7 +143,7 @@ class Pool:
 
     def __init__(self, role: str, size: int, settings: ClusterConfig, gpu: bool = False, pack: bool = False) -> None:
         """`role` is the key of `cluster` that gives `size`. With `pack`, it takes as few nodes as it can."""
-        self.role, self.size, self.settings = role, size, settings
+        self.role, self.size, self.settings, self.gpu = role, size, settings, gpu
         self.rivals = [self]
         """The pools whose workers compute at the same time as these, and so divide a node's cores with them."""
         self._needs = {"CPU": settings.cpus or SLIVER_OF_A_CORE, **({"GPU": 1} if gpu else {})}
@@ -161,7 +176,7 @@ class Pool:
             self._workers[index].kill()
         actor = _Actor.options(
             num_cpus=self._needs["CPU"],
-            num_gpus=self._needs.get("GPU", 0),
+            num_gpus=int(self.gpu),
             runtime_env={"env_vars": ENVIRONMENT},
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, index),
         ).remote()
