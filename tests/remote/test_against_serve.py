@@ -39,7 +39,7 @@ def trainer(tiny_model, tmp_path, server):
             judges=[{"use": judge, "name": "score", "isolate": False}],
             rollout={"group_size": 4, "max_new_tokens": 8, "temperature": 0.6, "top_k": 50, **(rollout or {})},
             train={"steps": 3, "prompts_per_step": 2, "learning_rate": 1e-3, **(train or {})},
-            **{"sampler": {"engine": "sapwood", "url": server.url}, **settings},
+            **{"sampler": {"engine": "sapwood", "url": server.url, "timeout": 600}, **settings},
         )
 
     return make
@@ -77,6 +77,7 @@ def test_sampling_overlaps_training_and_every_token_is_corrected(trainer, monkey
 def test_a_server_that_dies_ends_the_run_and_fails_dev(trainer, server):
     def kill(completion):
         server.kill()
+        server.wait()
         return len(completion)
 
     trainer().dev(ROWS)

@@ -19,7 +19,7 @@ from sapwood.serving import served
 
 pytestmark = pytest.mark.anyio
 
-CODEC = SimpleNamespace(end_tokens={9, 2}, context_length=4096, decode=lambda tokens, special: bytes(tokens).decode())
+CODEC = {"end_tokens": {9, 2}, "context_length": 4096, "decode": lambda tokens, special: bytes(tokens).decode()}
 REQUEST = Request((1, 5, 6), Sampling(max_new_tokens=500), seed=7)
 NEUTRAL = {"min_p": 0, "repetition_penalty": 1, "frequency_penalty": 0, "presence_penalty": 0, "top_p": 1, "top_k": -1}
 
@@ -63,6 +63,7 @@ class Vllm(StandIn):
         model = {"logprobs_mode": self.logprobs_mode, "max_model_len": 100}
         return {
             "/server_info": {"vllm_config": {"model_config": model}, "vllm_env": {}, "system_env": {}},
+            "/v1/models": {"object": "list", "data": [{"id": "model", "object": "model", "max_model_len": 100}]},
             "/health": None,
             "/abort_requests": {"status": "aborted", "aborted": 1},
             "/pause": {"status": "paused"},
@@ -82,9 +83,11 @@ class Sglang(StandIn):
 
     def fixed(self):
         return {
-            "/server_info": {"status": "ready", "max_req_len": 100, "max_req_input_len": 99},
+            "/server_info": {"status": "ready", "max_req_len": 105, "max_req_input_len": 99},
             "/model_info": {"is_generation": True},
             "/abort_request": None,
+            "/pause_generation": {"message": "Generation paused successfully.", "status": "ok"},
+            "/continue_generation": {"message": "Generation continued successfully.", "status": "ok"},
             "/update_weights_from_disk": {"success": True, "message": "", "num_paused_requests": 0},
         }
 
@@ -104,9 +107,9 @@ def connect(tmp_path):
     async def connected(server, rollout=None, token=None, **settings):
         app = Starlette(routes=[Route("/{route:path}", server.answer, methods=["GET", "POST"])])
         async with served(app, token=token) as url:
-            section = {"engine": server.engine, "url": f"{url}/v1", **settings}
+            section = {"engine": server.engine, "url": f"{url}/v1", "timeout": 600, **settings}
             config = validate(Config, {"output": tmp_path, "sampler": section, "rollout": rollout or {}})
-            async with remote_sampler(config, CODEC) as sampler:
+            async with remote_sampler(config, SimpleNamespace(**CODEC)) as sampler:
                 yield sampler
 
     return connected
@@ -129,6 +132,7 @@ async def test_ids_go_in_and_out_with_every_setting_stated(server, connect):
         await sampler.generate(Request((1, 5, 6, 97), REQUEST.sampling, REQUEST.seed))
         with pytest.raises(ValueError, match="no room in a context of 100"):
             await sampler.generate(Request((1,) * 100, REQUEST.sampling, 0))
+    assert sampler.codec.context_length == 100
     (_, first), (_, second) = server.posts
     if server.engine == "vllm":
         assert (first["prompt"], first["max_tokens"], first["logprobs"]) == ([1, 5, 6], 97, 0)
@@ -160,7 +164,11 @@ async def test_new_weights_pause_a_reply_and_each_part_has_its_version(server, c
             ("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": folder}}),
             ("/resume", {}),
         ],
-        "sglang": [("/update_weights_from_disk", {"model_path": folder, "weight_version": "3", "flush_cache": True})],
+        "sglang": [
+            ("/pause_generation", {"mode": "retract"}),
+            ("/update_weights_from_disk", {"model_path": folder, "weight_version": "3", "flush_cache": True}),
+            ("/continue_generation", {}),
+        ],
     }
     assert [post for post in server.posts[1:-1] if post[0] != server.abort_route] == expected[server.engine]
     assert not sampler.folder.exists()
@@ -215,15 +223,25 @@ async def test_refusals_say_what_to_do_and_never_show_the_key(server, connect, m
     assert "s3cret" not in str(refusal.value)
 
 
+async def test_vllms_key_is_checked_though_it_guards_only_some_routes(connect):
+    server = Vllm()
+    server.overrides["/v1/models"] = answering({"error": "Unauthorized"}, 401)
+    with pytest.raises(ConfigError, match=r"401.*sampler.token_env"):
+        async with connect(server):
+            pass
+
+
 async def test_a_server_that_hangs_ends_the_run(server, connect, monkeypatch):
     monkeypatch.setattr(sampler_module, "HEALTH_SECONDS", 0.01)
 
     async def hang():
-        await asyncio.sleep(0.6)
-        server.aborted.set()
+        await server.aborted.wait()
         return Response()
 
-    with pytest.raises(RunError, match=r"nothing came in 0.5 s \(sampler.timeout\)"):
-        async with connect(server, timeout=0.5) as sampler:
-            server.hold, server.overrides[server.health_route] = True, hang
-            await sampler.generate(REQUEST)
+    with pytest.raises(RunError, match=r"nothing came in 0.2 s \(sampler.timeout\)"):
+        async with connect(server) as sampler:
+            server.hold, server.overrides[server.health_route], sampler.server._timeout = True, hang, 0.2
+            try:
+                await sampler.generate(REQUEST)
+            finally:
+                server.aborted.set()

@@ -66,6 +66,7 @@ class Vllm(Dialect):
     start_hint = "Start vLLM with VLLM_SERVER_DEV_MODE=1."
 
     async def check(self, rollout: RolloutConfig) -> int | None:
+        await self.server.get("/v1/models")  # Its key guards sampling, but none of the development routes.
         model = (await self.server.get("/server_info?config_format=json"))["vllm_config"]["model_config"]
         # Training needs logprobs after the temperature, and before top-k and top-p. vLLM applies all or none.
         fitting = ["raw_logprobs"] if rollout.temperature == 1 else []
@@ -96,7 +97,8 @@ class Sglang(Dialect):
     health_route = "/model_info"  # Its /health samples a token, which has to wait while weights load.
 
     async def check(self, rollout: RolloutConfig) -> int | None:
-        return (await self.server.get("/server_info"))["max_req_len"]
+        # A paused reply comes back as a prompt, and its limit on those is a little under that on a whole sequence.
+        return (await self.server.get("/server_info"))["max_req_input_len"] + 1
 
     async def generate(self, request: Request) -> Generation:
         own = {"max_new_tokens": request.sampling.max_new_tokens, "sampling_seed": _seed_by_place(request)}
@@ -112,7 +114,10 @@ class Sglang(Dialect):
 
     async def load(self, folder: Path, version: int) -> None:
         body = {"model_path": str(folder), "weight_version": str(version), "flush_cache": True}
+        # It flushes its cache only when idle, and may still be at an abandoned request or a step launched ahead.
+        await self.server.post("/pause_generation", {"mode": "retract"})
         await self.server.post("/update_weights_from_disk", body)
+        await self.server.post("/continue_generation", {})
 
 
 class Sapwood(Dialect):

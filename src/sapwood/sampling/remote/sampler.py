@@ -37,7 +37,6 @@ class RemoteSampler:
         # Named after the server, so that runs can share a `weights_dir`.
         name = f"sampler-weights-{zlib.crc32(self.server.url.encode()):08x}"
         self.folder = (config.sampler.weights_dir or config.output) / name
-        self._context_length = codec.context_length
         self._places = asyncio.Semaphore(MOST_REQUESTS)
         self._open = asyncio.Event()
         self._open.set()
@@ -50,13 +49,13 @@ class RemoteSampler:
         except Refusal as error:
             fix = "Check sampler.token_env." if error.status in (401, 403) else self.dialect.start_hint
             raise ConfigError(f"sampler: {error} {fix or 'Check sampler.url and sampler.engine.'}") from error
-        self._context_length = min(self._context_length, limit or self._context_length)
+        if limit:  # Agents go by the codec's, to end an episode that has filled the context.
+            self.codec.context_length = min(self.codec.context_length, limit)
 
     async def generate(self, request: Request) -> Generation:
-        if (room := self._context_length - len(request.prompt)) < 1:
-            raise ValueError(
-                f"A prompt of {len(request.prompt)} tokens leaves no room in a context of {self._context_length}."
-            )
+        context = self.codec.context_length
+        if (room := context - len(request.prompt)) < 1:
+            raise ValueError(f"A prompt of {len(request.prompt)} tokens leaves no room in a context of {context}.")
         sampling = replace(request.sampling, max_new_tokens=min(request.sampling.max_new_tokens, room))
         async with self._places:
             while not self._open.is_set():
