@@ -139,6 +139,7 @@ def test_its_own_prompts_are_used_as_they_are_with_the_label_as_the_answer(openr
     found = experiences(openrlhf, folder, Engine(["7", "8"]), "<|start|>3+4=", "7", 2, logprobs=None)
     assert found[0].sequences.tolist() == [[tiny.START, *b"3+4=7", tiny.END]]
     assert [(float(one.rewards), one.rollout_log_probs) for one in found] == [(1, None), (0, None)]
+    assert float(experiences(openrlhf, folder, Engine(["0"]), "3-3=", 0, 1)[0].rewards) == 1
     with pytest.raises(DataError, match="answer: judge 'exact' needs it"):
         experiences(openrlhf, folder, Engine([]), "3+4=", "", 1)
     with pytest.raises(DataError, match=r"its 4 tokens leave no room\. Raise --data\.max_len"):
