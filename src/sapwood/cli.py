@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs when it runs, so that `--help` is instant."""
 
-import gc
 import json
 import sys
 from enum import StrEnum
@@ -10,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from sapwood.errors import ConfigError, SapwoodError
+from sapwood.garbage import collecting_rarely
 
 if TYPE_CHECKING:
     from sapwood.trainer import Trainer
@@ -116,14 +116,15 @@ def model(
     """An OpenAI-compatible endpoint. It reads device, precision and rollout.memory_gb from the overrides."""
     from sapwood.config.load import apply_override, validate
     from sapwood.config.schema import Config
+    from sapwood.serving import Listener
 
     settings = {"model": name}
     for override in overrides or ():
         apply_override(settings, override)
-    config = validate(Config, settings)
+    config, listener = validate(Config, settings), Listener(host, port, token)
     from sapwood.sampling.endpoint import server
 
-    server.serve(config, host, port, token, weights_from)
+    server.serve(config, listener, weights_from)
 
 
 @serve.command()
@@ -139,8 +140,8 @@ def processor(
     service.serve(root, host, port, token)
 
 
+@collecting_rarely()
 def main() -> None:
-    gc.set_threshold(50_000)  # The default collects over and over while torch is imported and rows are read.
     try:
         app()
     except SapwoodError as error:

@@ -14,6 +14,7 @@ from sapwood.config.wording import in_own_keys
 from sapwood.curate import CurationReport, curate, curated_source
 from sapwood.data import Split
 from sapwood.errors import ConfigError
+from sapwood.garbage import collecting_rarely
 from sapwood.loop.preflight import Checked, check, needs_of
 from sapwood.loop.standing import keeps_curated_tasks, starts_afresh
 from sapwood.records import Item, Task
@@ -39,6 +40,7 @@ class Trainer:
         return cls(load_config(path, overrides))
 
     @in_own_keys
+    @collecting_rarely()
     def fit(self, train_rows: Any = None, eval_rows: Any = None) -> None:
         """Train, or resume the run in `output`. The rows stand in for `data.train` and `data.eval`."""
         config = self.config
@@ -70,6 +72,7 @@ class Trainer:
             return run_in_folder(checked, self._place())
 
     @in_own_keys
+    @collecting_rarely()
     def dev(self, train_rows: Any = None, eval_rows: Any = None) -> None:
         """Check all that `fit` would use and take one small step, on this thread. Nothing is written to `output`."""
         if self.config.mode == "bench" and not self.config.control:
@@ -134,19 +137,21 @@ class Trainer:
             report.print()
         return report
 
+    @collecting_rarely()
     def _measure(
         self, rows: Any, trained: bool, inline: bool = False
     ) -> tuple[str | None, Mapping[str, Any], list[Item | None]]:
         config, local = self.config, self.config.eval.base_url is None
         if needs_of(config, "eval") != "prompt":
             raise ConfigError("judges: missing. An evaluation scores sampled replies with them.")
-        if local and trained and (config.output / "model").exists():
+        export = config.output / "model"
+        if local and trained and export.exists() and Path(config.model or "").resolve() != export.resolve():
             if origin := changes(config).get("model"):
                 raise ConfigError(
                     f"model: the run in {config.output} trained {origin[0]!r}, not {origin[1]!r}. Set another output, "
                     "or name the one to evaluate with model=NAME on the command line (trained=False in Python)."
                 )
-            config = with_changes(config, model=str(config.output / "model"))
+            config = with_changes(config, model=str(export))
         checked = check(config, {"eval": config.data.eval if rows is None else rows}, inline, local)
         from sapwood.loop.measuring import evaluate_model
 

@@ -216,6 +216,7 @@ def test_the_export_of_another_model_is_not_evaluated_in_its_place(finished, tin
     with pytest.raises(ConfigError, match=r"model: the run in .* trained"):
         other.evaluate(ROWS[:1])
     assert other.evaluate(ROWS[:1], trained=False)["model"] == str(tmp_path / "other")
+    assert runs.trainer(str(finished / "model"), finished).evaluate(ROWS[:1])["model"] == str(finished / "model")
 
 
 def test_retention_keeps_the_latest_steps(tiny_model, tmp_path):

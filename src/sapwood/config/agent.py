@@ -1,17 +1,13 @@
 """The `agent` section, for a model that works over several turns with tools or in an environment."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
-from sapwood.config.base import Code, Section
+from sapwood.config.base import Code, Section, listed
 from sapwood.config.sandbox import SandboxConfig
 
 MOST_TURNS = 10_000
-
-
-def _listed(given: Any) -> Any:
-    return [given] if isinstance(given, str) or callable(given) else given
 
 
 class SearchConfig(Section):
@@ -24,7 +20,7 @@ class SearchConfig(Section):
 
 
 class AgentConfig(Section):
-    tools: Annotated[list[Code], BeforeValidator(_listed)] = Field(default_factory=list)
+    tools: Annotated[list[Code], BeforeValidator(listed)] = Field(default_factory=list)
     """`shell`, or your own functions as `file.py:name`."""
     environment: Code | None = None
     """A class with `reset` and `step`, which answers the replies that call no tool."""

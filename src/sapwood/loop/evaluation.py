@@ -1,6 +1,5 @@
 """Accuracy, pass@k and Best-of-N on held-out tasks, with confidence intervals."""
 
-import asyncio
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -29,17 +28,17 @@ async def sample_tasks(
 ) -> list[Group]:
     """Judged groups that are not for training. Their seeds are the same at every step."""
     groups = runner.new_groups(tasks, range(len(tasks)), step, "eval")
-    places, done = asyncio.Semaphore(max(1, REPLIES_AT_ONCE // samples)), 0
+    waiting, done = iter(groups), 0
 
-    async def complete(group: Group) -> None:
+    async def work() -> None:
         nonlocal done
-        async with places:
+        for group in waiting:
             await runner.complete(group, samples, temperature)
-        group.state, done = "consumed", done + 1
-        progress(done)
+            group.state, done = "consumed", done + 1
+            progress(done)
 
     progress(0)
-    await together(map(complete, groups))
+    await together(work() for _ in groups[: max(1, REPLIES_AT_ONCE // samples)])
     return groups
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from uuid import UUID
 
 TAG = "$type"
+_SCALARS = {type(None), str, int, float, bool}
 
 # A subclass comes before its base.
 _TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
@@ -35,8 +36,8 @@ def _tagged(value: Any) -> Any:
         return value
     if isinstance(value, list):
         return [_tagged(part) for part in value]
-    if isinstance(value, dict) and TAG not in value and all(isinstance(name, str) for name in value):
-        return {name: _tagged(part) for name, part in value.items()}
+    if isinstance(value, dict) and TAG not in value and {*map(type, value)} <= {str}:
+        return {name: part if type(part) in _SCALARS else _tagged(part) for name, part in value.items()}
     for name, (kind, take_apart, _) in _TYPES.items():
         if isinstance(value, kind):
             return {TAG: name, "value": _tagged(take_apart(value))}
