@@ -39,7 +39,8 @@ def credited(episodes, **agent):
         (["echo ok"], "no", [-0.01, -0.01], -0.02),
         (["echo oops; exit 1", "echo ok", "echo ' '", "seq 3000"], None, [-0.01, 0.99, -0.01, -0.01], 0.96),
         (["echo ok"] * 4, "yes", [0.99] * 5, 4.95),
-        (["echo ok >&2", "sleep 9", "seq 400000"], None, [0.99, -0.01, -0.01], 0.97),
+        (["echo ok >&2", "seq 400000"], None, [0.99, -0.01], 0.98),
+        (["echo ok; sleep 999"], "yes", [-0.01, 0.99], 0.98),
     ],
 )
 async def test_the_rewards_of_trace(bench, call, open_sandboxes, commands, answer, rewards, total):
@@ -47,7 +48,8 @@ async def test_the_rewards_of_trace(bench, call, open_sandboxes, commands, answe
         return completion != "no"
 
     replies = [call("shell", command=command) for command in commands] + ([answer] if answer else [])
-    agent = {"tools": "shell", "credit": "trace", "max_turns": len(replies), "sandbox": {"timeout": 0.5}}
+    sandbox = {"timeout": 0.2} if "sleep" in commands[0] else {}
+    agent = {"tools": "shell", "credit": "trace", "max_turns": len(replies), "sandbox": sandbox}
     item, _ = await bench(replies, agent=agent, judges=[outcome]).run(2)
     assert [turn.reward for turn in item.agent.turns] == pytest.approx(rewards)
     assert sum(turn.reward for turn in item.agent.turns) == pytest.approx(total)

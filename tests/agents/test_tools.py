@@ -13,6 +13,7 @@ from sapwood.errors import ConfigError
 from sapwood.learn.samples import samples_of
 from sapwood.rollout.agents.tools import Tool
 from sapwood.sampling.request import Generation
+from sapwood.store import RunStore
 
 pytestmark = pytest.mark.anyio
 
@@ -132,6 +133,25 @@ async def test_broken_calls_come_back_as_errors_and_the_episode_goes_on(bench, c
     )
     assert ran == ["Oslo", "Exit"]  # Broken JSON did not become a call with no arguments.
     assert (item.reward, item.agent.extra_info["tool_errors"]) == (1, 6)
+
+
+async def test_a_call_that_is_nested_too_deeply_to_store_comes_back_as_an_error(bench, results):
+    reply = f'<tool_call>{{"name": "echo", "arguments": {{"text": {"[" * 600}{"]" * 600}}}}}</tool_call>'
+    made = bench([reply, "yes"], agent={"tools": echo}, rollout={"max_new_tokens": 1500})
+    (item,) = await made.run()
+    with RunStore(":memory:") as store:
+        store.save([made.group])
+    assert "cannot be read" in results(item)[0] and item.reward == 1
+
+
+async def test_a_key_in_the_address_of_an_error_reaches_neither_the_model_nor_the_store(bench, call, results):
+    def fetch():
+        raise OSError("401 for https://me:swordfish@example.org/a?key=swordfish")
+
+    (item,) = await bench([call("fetch"), "yes"], agent={"tools": fetch}).run()
+    (failed,) = await bench(lambda *_: fetch(), agent={"tools": fetch}).run()
+    for text in (results(item)[0], failed.left_out):
+        assert "401 for https://example.org/a" in text and "swordfish" not in text
 
 
 async def test_a_tool_that_hangs_comes_back_as_an_error(bench, call, results):

@@ -8,6 +8,8 @@ from math import isfinite
 from pathlib import Path
 from typing import Any
 
+from sapwood.config.secrets import without_secrets
+
 
 class Unparsed(float):
     """The score of a reply in which no answer was found, as opposed to a wrong one."""
@@ -64,7 +66,7 @@ def describe(error: BaseException) -> str:
         return str(error)
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if is_users(frame.filename)]
     place = f" (in {own[-1].name}, line {own[-1].lineno})" if own else ""
-    return f"{type(error).__name__}: {error!s:.500}{place}"
+    return f"{type(error).__name__}: {without_secrets(str(error)):.500}{place}"
 
 
 def is_users(file: str) -> bool:

@@ -7,6 +7,8 @@ from hashlib import blake2b
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from pydantic_core import from_json
+
 from sapwood.records import Message
 
 if TYPE_CHECKING:
@@ -130,7 +132,8 @@ def _function(name: str, arguments: dict[str, Any]) -> Call:
 def _decode(text: str) -> tuple[Any, int]:
     try:
         value, end = _DECODER.raw_decode(text, len(text) - len(text.lstrip()))
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # Half a surrogate pair cannot be stored.
+        # Half a surrogate pair cannot be stored, nor can nesting past this parser's 200 levels.
+        from_json(json.dumps(value, ensure_ascii=False, allow_nan=False).encode())
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     return value, end

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from sapwood.concurrency import together
 from sapwood.config.schema import Config
+from sapwood.config.secrets import without_secrets
 from sapwood.errors import RunError
 from sapwood.judges.panel import Panel
 from sapwood.records import AgentTrace, Group, Ids, Item, Judgement, Node, Rollout, Tokens
@@ -101,7 +102,7 @@ class Stage:
                 raise
             except Exception as error:
                 late = f"it took over {settings.timeout} s (rollout.timeout)"
-                reason = late if limit.expired() else f"{type(error).__name__}: {error}"
+                reason = late if limit.expired() else f"{type(error).__name__}: {without_secrets(str(error))}"
                 item.extra.setdefault("failures", []).append(reason)
                 item.rollout, item.judger, item.agent = Rollout(leaf=self.group.prompt), Judgement(), AgentTrace()
                 if item.retry_times < settings.retries:
