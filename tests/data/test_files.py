@@ -152,6 +152,12 @@ def test_the_limits_are_where_they_are_said_to_be(save):
     assert "nest 64 deep" in problems([circular])[0]
 
 
+def test_one_json_document_has_a_limit_that_json_lines_have_not(save, monkeypatch):
+    monkeypatch.setattr(files, "MAX_DOCUMENT_BYTES", 50)
+    assert "Save it as JSON Lines" in problems(save("a.json", json.dumps(ROWS)))[0]
+    assert len(load_tasks(save("b.json", LINES), DataConfig())) == 2
+
+
 def test_reading_stops_after_many_bad_rows():
     (problem,) = problems(itertools.repeat({"ask": "q"}))
     assert problem.endswith("This goes for the first 10,000 rows.")

@@ -24,7 +24,7 @@ from sapwood.data.rows import (
 from sapwood.data.spreadsheets import read_spreadsheet
 
 FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".arrow")
-MAX_DOCUMENT_CHARACTERS = 1 << 30
+MAX_DOCUMENT_BYTES = 1 << 30
 MAX_EXPANSION, ALWAYS_UNPACKED_BYTES = 200, 32 << 20
 """Rows that differ do not compress this well, even if they share a long start."""
 BATCH_ROWS, BATCH_BYTES = 1024, 64 << 20
@@ -86,7 +86,7 @@ def _read_json(text: TextIO, form: str) -> Numbered:
     for number, line in enumerate(bounded_lines(text), 1):
         if not line.isspace():
             try:
-                yield number, _parsed(line.lstrip("\ufeff").rstrip())
+                yield number, _parsed(line.lstrip("\ufeff").rstrip().encode())
             except ValueError as error:
                 yield (
                     number,
@@ -106,8 +106,8 @@ def _is_one_document(text: TextIO, form: str) -> bool:
 
 
 def _document_rows(text: TextIO) -> list[Any]:
-    content = text.read(MAX_DOCUMENT_CHARACTERS + 1)
-    if len(content) > MAX_DOCUMENT_CHARACTERS:
+    content = text.read(MAX_DOCUMENT_BYTES + 1).encode()
+    if len(content) > MAX_DOCUMENT_BYTES:
         raise BadFile("one JSON document may have 1 GiB at most. Save it as JSON Lines.")
     try:
         document = _parsed(content)
@@ -118,8 +118,8 @@ def _document_rows(text: TextIO) -> list[Any]:
     return document if isinstance(document, list) else [document]
 
 
-def _parsed(text: str) -> Any:
-    return from_json(text.encode(), cache_mode="keys", catch_duplicate_keys=True)
+def _parsed(content: bytes) -> Any:
+    return from_json(content, cache_mode="keys", catch_duplicate_keys=True)
 
 
 def _json_problem(error: ValueError, fix: str) -> str:
