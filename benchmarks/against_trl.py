@@ -19,7 +19,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from unittest.mock import patch
 
 import random_models
 from arithmetic import Arithmetic, peak_flops, synchronise
@@ -71,23 +70,16 @@ def varied(completions, **_):
 
 def run_sapwood(options, rows, workload, output):
     import sapwood
-    from sapwood.learn.learner import Learner
-
-    def update_to_the_end(*arguments, update=Learner.update, **keywords):
-        figures = update(*arguments, **keywords)
-        synchronise()
-        return figures
 
     train = {"algorithm": "grpo", "steps": options.steps, "prompts_per_step": PROMPTS, "learning_rate": LEARNING_RATE}
-    with patch.object(Learner, "update", update_to_the_end):
-        sapwood.Trainer(
-            model=options.model,
-            output=output,
-            judges=[sapwood.judges.math if workload.real_judge else varied],
-            data={"shuffle": False},
-            rollout={"group_size": GROUP, "max_new_tokens": workload.new_tokens},
-            train=train,
-        ).fit(rows)
+    sapwood.Trainer(
+        model=options.model,
+        output=output,
+        judges=[sapwood.judges.math if workload.real_judge else varied],
+        data={"shuffle": False},
+        rollout={"group_size": GROUP, "max_new_tokens": workload.new_tokens},
+        train=train,
+    ).fit(rows)
     metrics = [json.loads(line) for line in (Path(output) / "metrics.jsonl").read_text().splitlines()]
     return [(row["step_seconds"], row["sampled_tokens"], row["trained_tokens"]) for row in metrics]
 

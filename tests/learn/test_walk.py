@@ -12,7 +12,7 @@ import flat
 import tiny
 from sapwood.learn.passes import plan_passes
 from sapwood.learn.walk import ENTROPY, LOGPROB, Path, TreeWalk
-from sapwood.model import flex, linear, packing, scores, tiles
+from sapwood.model import flex, linear, llama, packing, scores, tiles
 from sapwood.model.language_model import LanguageModel
 from sapwood.records.prefixes import share_prefixes
 
@@ -93,6 +93,28 @@ def test_the_fused_kernels_blocks_give_the_same(family, monkeypatch):
     monkeypatch.setattr(packing, "FUSED_ON", ("cpu",))
     monkeypatch.setattr(flex, "_compiled", lambda: flat.block_attention)
     assert max(compare(*twins(family), [[path] for path in random_paths(3, longest=300)], 400)) < TOLERANCE
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, TOLERANCE), (torch.bfloat16, 0.1)])
+@pytest.mark.parametrize("family", llama.FAMILIES)
+def test_short_layers_equal_the_models_own(family, dtype, tolerance):
+    model, plain = LanguageModel(tiny.with_random_vectors(family).to(dtype)), tiny.with_random_vectors(family)
+    assert model.has_short_layers and model.flat_reason is None
+    assert max(compare(model, plain, [[path] for path in random_paths(5, longest=40)], 20)) < tolerance
+
+
+@pytest.mark.parametrize(("room", "runs_twice"), [(0, 100), (70, 60), (1000, 0)])
+def test_a_long_prompt_is_run_again_only_where_memory_is_short(room, runs_twice):
+    model, sizes = twins("llama")[0], []
+    units = [[Path((*range(100), reply, *range(15)), range(100, 116))] for reply in range(4)]
+    walk = TreeWalk(model, units, 20, room=room)
+    with model.body.register_forward_pre_hook(
+        lambda *given: sizes.append(given[2].get("tree_layout")), with_kwargs=True
+    ):
+        for ready in walk.run():
+            sum(walk.scores[walk.rows[index], LOGPROB].sum() for index in ready).backward()
+    model.network.zero_grad()
+    assert sum(pack.size for pack in sizes if pack) == walk.tokens + runs_twice
 
 
 def test_onednn_layers_agree(monkeypatch):

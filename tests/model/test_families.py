@@ -2,21 +2,23 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import flat
 import runs
 import tiny
 from sapwood.errors import ConfigError
 from sapwood.learn.walk import LOGPROB, Path, TreeWalk
-from sapwood.model import flex, packing
+from sapwood.model import flex, linear, packing
 from sapwood.model.codec import Codec
 from sapwood.model.language_model import LanguageModel
-from sapwood.model.loading import load_trainable_model
+from sapwood.model.loading import add_adapter, load_trainable_model
 from sapwood.sampling import tree_batch
 from sapwood.sampling.engine import Engine
 from sapwood.sampling.request import Request, Sampling
 from sapwood.sampling.row import Row
 
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 8}
 # For each family, whether it takes trees, and its settings.
@@ -68,6 +70,35 @@ def test_sampler_and_trainer_give_the_models_logprobs(family, precision, rank, t
     expected = plain(tiny.model(family, **settings), paths)
     assert flat.relative_error(logprobs, expected) < tolerance
     assert flat.relative_error(trained(model, paths), expected) < tolerance
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
+    tiny.save(tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    save_file(
+        {name: weight for name, weight in weights.items() if "lm_head" not in name}, tmp_path / "model.safetensors"
+    )
+    with pytest.raises(ConfigError, match=r"lacks 1 of the weights .* lm_head.weight"):
+        load_trainable_model(runs.trainer(str(tmp_path), "unused").config)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu, id="on_a_gpu")])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-4), ("bf16", 0.05)])
+def test_adapters_reach_both_the_sampler_and_the_trainer(precision, tolerance, device, tiny_model, monkeypatch):
+    monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 1)
+    config = runs.trainer(tiny_model, "unused", precision=precision, device=device, train={"lora_rank": 2}).config
+    model, adapters = load_trainable_model(config)
+    for name in adapters:
+        model.network.get_parameter(name).data.uniform_(-0.2, 0.2)
+    model.weights_will_change()
+    adapted = tiny.model()
+    add_adapter(adapted, config)
+    adapted.load_state_dict(model.network.state_dict())
+    paths, logprobs = sampled(model, Codec(config))
+    expected = plain(adapted, paths)
+    assert flat.relative_error(plain(tiny.model(), paths), expected) > 0.1
+    assert flat.relative_error(logprobs, expected) < tolerance
+    assert flat.relative_error(trained(model, paths).cpu(), expected) < tolerance
 
 
 def test_a_model_that_sees_later_tokens_is_refused():

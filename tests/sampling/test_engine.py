@@ -6,13 +6,15 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map
 
 import flat
 import tiny
 from sapwood.errors import RunError
-from sapwood.model import linear
+from sapwood.model import linear, llama
 from sapwood.model.language_model import LanguageModel
-from sapwood.sampling import choice, prefix_cache, tree_batch
+from sapwood.sampling import choice, decode, graphs, prefix_cache, tree_batch
 from sapwood.sampling.engine import Engine
 from sapwood.sampling.local import Compute, LocalSampler
 from sapwood.sampling.request import Request, Sampling
@@ -80,12 +82,80 @@ def test_greedy_equals_generate(family, worth_sharing, monkeypatch):
     assert_logprobs_are_the_models(plain, requests, generations)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
 def test_packed_weights_give_the_same_logprobs(family, monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 1)
     requests = branching_requests(4)
-    generations = generate(engine_for(LanguageModel(tiny.model(family))), requests)
-    assert_logprobs_are_the_models(twins(family)[1], requests, generations)
+    generations = generate(engine_for(LanguageModel(tiny.with_random_vectors(family))), requests)
+    assert_logprobs_are_the_models(tiny.with_random_vectors(family), requests, generations)
+
+
+def test_batched_products_give_what_sums_of_rows_give(monkeypatch):
+    monkeypatch.setattr(decode, "FEW_QUERIES", 0)
+    monkeypatch.setattr(tree_batch, "WORTH_SHARING", 30)
+    requests = branching_requests()
+    assert_logprobs_are_the_models(twins()[1], requests, generate(engine_for(), requests))
+
+
+class Recording(TorchDispatchMode):
+    """What a CUDA graph keeps: the operations and the tensors that they were given, with none of the Python between."""
+
+    def __init__(self, work):
+        super().__init__()
+        self.calls, self.replays = [], 0
+        with self:
+            self.result = work()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **keywords or {})
+        assert all(isinstance(part, torch.Tensor) for part in tree_leaves(result)), f"{operation} waits for the device"
+        assert "lift_fresh" not in str(operation), "a tensor is copied from the host"
+        self.calls.append((operation, arguments, keywords or {}, result))
+        return result
+
+    def __call__(self):
+        self.replays += 1
+        fresh = {}
+        for operation, *given, result in self.calls:
+            arguments, keywords = tree_map(lambda part: fresh.get(id(part), part), given)
+            fresh.update(zip(map(id, tree_leaves(result)), tree_leaves(operation(*arguments, **keywords))))
+        return self.result.copy_(fresh[id(self.result)])
+
+
+@pytest.fixture
+def recordings(monkeypatch):
+    made = []
+    monkeypatch.setattr(graphs, "REPLAYED_ON", ("cpu",))
+    monkeypatch.setattr(graphs, "record", lambda work, device: made.append(Recording(work)) or made[-1])
+    monkeypatch.setattr(decode, "FEW_QUERIES", 0)
+    return made
+
+
+@pytest.mark.parametrize(("worth_sharing", "idle_slots"), [(30, 64), (30, 1), (10_000, 1)])
+@pytest.mark.parametrize("family", llama.FAMILIES)
+def test_replayed_steps_give_the_same(family, worth_sharing, idle_slots, recordings, monkeypatch):
+    monkeypatch.setattr(tree_batch, "WORTH_SHARING", worth_sharing)
+    monkeypatch.setattr(tree_batch, "IDLE_SLOTS", idle_slots)
+    monkeypatch.setitem(tree_batch.LEAST_GROWTH, True, 16)
+    (model, plain), requests = twins(family), branching_requests()
+    engine = engine_for(model, tokens=600)
+    assert_logprobs_are_the_models(plain, requests, generate(engine, requests))
+    assert len(recordings) > 1
+    assert engine.batch.cache.tokens == engine.batch._own.positions.numel() == 0
+
+
+def test_rows_that_finish_need_no_new_recording(recordings):
+    generate(engine_for(ends=()), [Request((1, 2, 3), Sampling(length), length) for length in range(1, 33)])
+    assert [recording.replays for recording in recordings] == [32 - graphs.PLAIN_CALLS]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("worth_sharing", [30, 10_000])
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_sampling_gives_the_models_logprobs_on_a_gpu(family, worth_sharing, monkeypatch):
+    monkeypatch.setattr(tree_batch, "WORTH_SHARING", worth_sharing)
+    engine, requests = engine_for(LanguageModel(tiny.model(family).cuda())), branching_requests()
+    assert_logprobs_are_the_models(twins(family)[1], requests, generate(engine, requests))
 
 
 @pytest.mark.parametrize("sampling", [{"temperature": 0.6}, {"top_k": 5}, {"top_p": 0.5, "temperature": 1.3}])

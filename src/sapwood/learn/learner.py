@@ -12,7 +12,7 @@ from sapwood.learn.optimiser import VALUE_HEAD, Optimiser, learning_rate_factor
 from sapwood.learn.reference import Reference
 from sapwood.learn.samples import Sample
 from sapwood.learn.walk import TreeWalk
-from sapwood.model.hardware import free_bytes
+from sapwood.model.hardware import free_bytes, wait_for
 from sapwood.model.language_model import LanguageModel
 from sapwood.model.loading import load_model, load_trainable_model
 
@@ -39,7 +39,9 @@ class Learner:
         self.reference = None
         if train.kl_coef or train.algorithm == "dpo":
             self.reference = Reference(config, self.model, self.load_frozen, self.walk_type)
-        self.budget = train.tokens_per_pass or _tokens_per_pass(self.model, sum(w.nbytes for w in originals.values()))
+        room = _room(self.model, sum(weight.nbytes for weight in originals.values()))
+        self.budget = train.tokens_per_pass or _tokens_per_pass(room, self.model.device)
+        self.room = 0 if train.tokens_per_pass else room
         self.interrupted = Event()
         """Set it from another thread to abandon an update."""
 
@@ -52,6 +54,7 @@ class Learner:
         for _ in range(self.train.passes):
             self.backward(samples, objective)
             grad_norm = self.optimiser.step(factor)
+        wait_for(self.model.device)  # Or else the next stage would be charged for it.
         figures = self.summarise(objective.sums)
         return {**figures, "grad_norm": grad_norm, "learning_rate": self.train.learning_rate * factor}
 
@@ -70,7 +73,7 @@ class Learner:
         paired = self.train.algorithm == "dpo"
         units = [list(unit) for _, unit in groupby(samples, lambda sample: sample.group if paired else sample)]
         paths = [[path for sample in unit for path in sample.paths] for unit in units]
-        walk = self.walk_type(self.model, paths, self.budget, self.temperature, self.value_head)
+        walk = self.walk_type(self.model, paths, self.budget, self.temperature, self.value_head, self.room)
         for ready in walk.run():
             if self.interrupted.is_set():
                 raise KeyboardInterrupt
@@ -104,8 +107,12 @@ def activation_bytes(model: LanguageModel) -> int:
     return (config.num_hidden_layers * (14 * config.hidden_size + 4 * inner) + config.vocab_size) * model.dtype.itemsize
 
 
-def _tokens_per_pass(model: LanguageModel, trained_bytes: int) -> int:
-    """As many as fit, up to the size past which passes get hardly any faster."""
-    # Gradients and Adam's two moments are yet to be allocated, and up to one and a half passes are held.
-    fitting = (free_bytes(model.device) - 3 * trained_bytes) // (3 * activation_bytes(model))
-    return min(2 ** (max(fitting, 128).bit_length() - 1), 640 if model.device.type == "cpu" else 16384)
+def _room(model: LanguageModel, trained_bytes: int) -> int:
+    """Tokens whose activations fill half of the memory that gradients and Adam's two moments will leave."""
+    return (free_bytes(model.device) - 3 * trained_bytes) // (2 * activation_bytes(model))
+
+
+def _tokens_per_pass(room: int, device: torch.device) -> int:
+    """One and a half passes are held. Past a certain size they get hardly any faster."""
+    fitting = max(int(room / 1.5), 128)
+    return min(2 ** (fitting.bit_length() - 1), 1024 if device.type == "cpu" else 16384)

@@ -55,12 +55,17 @@ class TreeWalk:
         budget: int,
         temperature: float = 1.0,
         value_head: torch.nn.Module | None = None,
+        room: int = 0,
     ) -> None:
+        """`budget` is the most tokens in a pass, and `room` the most whose activations fit in memory."""
         self.model, self.budget, self.temperature, self.value_head = model, budget, temperature, value_head
         paths = [path for unit in units for path in unit]
         # The last trained token is only a target, so it never goes through the model.
         root = self._tree([path.tokens[: path.trained[-1]] for path in paths])
         self._passes = [_Pass(segments) for segments in self._plan(root)]
+        # A trainer on flat rows would hold the longest of them too.
+        longest = max((path.trained[-1] for path in paths), default=0)
+        self._most_held = max(1.5 * budget, min(longest + budget, room))
         self.tokens = sum(one.size for one in self._passes)
         self.rows: list[list[int]] = []
         """For each unit, the rows of `scores` for its trained tokens."""
@@ -85,7 +90,7 @@ class TreeWalk:
             # Past this limit a waiting pass keeps only its keys and values, and is run again for its backward.
             awaited = max((one.size for one in self._passes[index + 1 : current.needed_until + 1]), default=0)
             graphs = sum(one.size for one in held if one.outputs) + current.size + awaited
-            with torch.set_grad_enabled(training and (not awaited or graphs <= 1.5 * self.budget)):
+            with torch.set_grad_enabled(training and (not awaited or graphs <= self._most_held)):
                 self._forward(current, training)
             if self._ready[index]:
                 yield self._ready[index]

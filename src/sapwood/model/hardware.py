@@ -17,6 +17,8 @@ def choose_device(name: str) -> torch.device:
         torch.empty(1, device=device)
     except (RuntimeError, AssertionError) as error:
         raise ConfigError(f"device: {name!r} cannot be used here ({error}). Use cpu, or remove the key.") from error
+    if device.type == "cuda" and device.index is not None:
+        torch.cuda.set_device(device)
     return device
 
 
@@ -37,6 +39,12 @@ def free_bytes(device: torch.device) -> int:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return psutil.virtual_memory().available
+
+
+def wait_for(device: torch.device) -> None:
+    """Until the work that is queued there is done."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
 
 
 def return_freed_memory() -> None:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from sapwood.config.schema import Config
+from sapwood.errors import ConfigError
 from sapwood.model.codec import Codec, reading_model
 from sapwood.model.hardware import choose_device, choose_dtype, keep_freed_memory, return_freed_memory
 from sapwood.model.language_model import LanguageModel
@@ -19,8 +20,17 @@ def load_network(config: Config, dtype: torch.dtype) -> Any:
     """On the CPU. Only safetensors are read, because a pickle can run code."""
     # An index or a config can name a pickle despite `use_safetensors`. Transformers calls this before it loads one.
     with reading_model(config.model), patch("transformers.modeling_utils.check_torch_load_is_safe", _refuse_pickle):
-        network = AutoModelForCausalLM.from_pretrained(
-            str(config.model), dtype=dtype, use_safetensors=True, trust_remote_code=config.trust_remote_code
+        network, found = AutoModelForCausalLM.from_pretrained(
+            str(config.model),
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=config.trust_remote_code,
+            output_loading_info=True,
+        )
+    if missing := sorted(found["missing_keys"]):
+        raise ConfigError(
+            f"model: {config.model} lacks {len(missing)} of the weights of a {type(network).__name__}, such as "
+            f"{missing[0]}, which would be random. Use a whole checkpoint of a language model."
         )
     if getattr(network.config.get_text_config(), "attn_logit_softcapping", None):
         network.set_attn_implementation("eager")  # The default kernel has no soft cap.

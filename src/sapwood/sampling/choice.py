@@ -30,7 +30,8 @@ def choose_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple
 
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
     """The index at which each row's cumulative share first reaches 1 - its uniform. It never has weight 0."""
-    cumulative = weights.cumsum(-1)
+    # A GPU adds in parallel, which in fp32 lets the sum rise across a weight of 0.
+    cumulative = weights.cumsum(-1, dtype=None if weights.is_cpu else torch.float64)
     thresholds = (1 - uniforms[:, None]) * cumulative[:, -1:]
     return torch.searchsorted(cumulative, thresholds).clamp_(max=weights.shape[1] - 1)
 

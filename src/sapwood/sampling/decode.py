@@ -38,7 +38,8 @@ class DecodeStep:
         tokens, positions, places = self.inputs
         own_positions = self.own.positions[: len(tokens)].scatter_(1, places[:, None], positions[:, None])
         self._distances = positions[:, None] - torch.cat([self._shared_positions, own_positions], 1)
-        self._places, self._layer = places.view(-1, 1, 1, 1), 0
+        self._places, self._layer = places, 0
+        self._offsets: dict[tuple[torch.Size, tuple[int, ...]], Tensor] = {}
         self._biases: dict[tuple[int | None, torch.dtype], Tensor] = {}
         return self.model.logits(self.model.hidden_states(tokens, positions, self))
 
@@ -57,8 +58,14 @@ class DecodeStep:
         return output
 
     def _append(self, held: Tensor, new: Tensor) -> Tensor:
-        new = new.unsqueeze(2)
-        return held[: new.shape[0]].scatter_(2, self._places.expand_as(new), new)
+        """By offsets in memory, as on a CPU `scatter_` copies all that is held and `index_put_` is slow."""
+        layout = new.shape, held.stride()
+        if layout not in self._offsets:
+            slots, heads, numbers = (torch.arange(size, device=held.device) for size in new.shape)
+            indices = slots[:, None, None], heads[:, None], self._places[:, None, None], numbers
+            self._offsets[layout] = sum(map(torch.mul, indices, held.stride()), slots.new_zeros(()))
+        held.as_strided([held.numel()], [1]).put_(self._offsets[layout], new)
+        return held[: new.shape[0]]
 
     def _bias(self, window: int | None, dtype: torch.dtype) -> Tensor:
         if (window, dtype) not in self._biases:

@@ -17,6 +17,7 @@ from sapwood.sampling.row import Batch, Row
 from sapwood.sampling.tree_batch import TreeBatch
 
 MOST_ROWS = {"cpu": 128, "cuda": 1024}
+BYTES_TO_CHOOSE = 14  # For each row and each token of the vocabulary: a logit, a probability and a running sum.
 
 
 class Engine:
@@ -26,7 +27,8 @@ class Engine:
         memory_bytes = int(memory_gb * 2**30) if memory_gb else (free_bytes(model.device) - reserved) // 4
         self.batch: Batch = (FlatBatch if model.flat_reason else TreeBatch)(model, memory_bytes)
         self._waiting: deque[Row] = deque()
-        self._most_rows = MOST_ROWS.get(model.device.type, MOST_ROWS["cpu"])
+        fitting = max(32, memory_bytes // (BYTES_TO_CHOOSE * model.config.vocab_size))
+        self._most_rows = min(fitting, MOST_ROWS.get(model.device.type, MOST_ROWS["cpu"]))
 
     @property
     def busy(self) -> bool:

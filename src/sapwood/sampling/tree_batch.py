@@ -19,7 +19,7 @@ from sapwood.sampling.row import Row
 
 # A prefix gets a product of its own once its rows' copies would hold this many tokens. Below it, copies are faster.
 WORTH_SHARING = 2048
-# A replayed step is recorded anew when a shape changes. So its width grows in larger steps, and finished rows' slots idle.
+# A replayed step is recorded anew for each shape, so its width grows in larger steps and finished rows' slots idle.
 LEAST_GROWTH = {False: 24, True: 256}
 IDLE_SLOTS = 64
 
