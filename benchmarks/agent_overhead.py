@@ -3,7 +3,7 @@
     python benchmarks/agent_overhead.py [--turns 10 100] [--widths 4 64]
 
 It runs the real loop, template, tools, credit and store for one group. A script stands in for the model, and nothing is
-learned. A reply has about 40 tokens and a tool's result 1,000 characters.
+learned. A reply is one short call, and its result has 1,000 characters.
 """
 
 import argparse
