@@ -153,8 +153,16 @@ def _kernel(
 
     lengths = query.shape[2], keys.shape[2]
     mask = BlockMask(lengths, *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=visible)  # type: ignore[misc, arg-type]
-    padded: Any = {"IS_DIVISIBLE": True}  # Lengths vary, so torch cannot tell that it need check no bounds.
-    return flex_attention(query, keys, values, capped, mask, scale=1.0, enable_gqa=True, kernel_options=padded)
+    return flex_attention(query, keys, values, capped, mask, scale=1.0, enable_gqa=True, kernel_options=_tuning(query))
+
+
+def _tuning(query: Tensor) -> Any:
+    tuning: dict[str, int] = {"IS_DIVISIBLE": True}  # Lengths vary, so torch cannot tell that they are whole blocks.
+    # For wide heads, torch's own tiles need more shared memory than the 99 KiB that many GPUs have.
+    if (head_bytes := query.shape[-1] * query.element_size()) >= 512:
+        rows = 32 if head_bytes == 512 else 16
+        tuning |= {f"BLOCK_{side}": rows for side in ("M", "N", "M1", "N1", "M2", "N2")} | {"num_stages": 1}
+    return tuning
 
 
 @cache
