@@ -97,6 +97,15 @@ def test_mistakes_are_named(remote, step, message):
         curate(remote.tasks(questions("a"), [step]))
 
 
+def test_an_operator_trusts_a_models_code_only_when_asked_to(remote):
+    step = {"llm_condition_filter": {"is_hf_model": True, "api_or_hf_model": "./none"}}
+    process = [{"text_length_filter": {"min_len": 5}}, step]  # No row reaches the model.
+    with pytest.raises(ConfigError, match="set trust_remote_code: true"):
+        curate(remote.tasks(questions("a"), process))
+    with pytest.raises(ConfigError, match="leaves 0 of 1 rows"):
+        curate(remote.tasks(questions("a"), process, run={"trust_remote_code": True}))
+
+
 def test_an_operator_cannot_start_an_installer(remote):
     installer = remote.write("pip", f"#!/bin/sh\ntouch {remote.folder}/ran\n")
     installer.chmod(0o755)

@@ -46,7 +46,7 @@ class ProcessorClient:
         path = Path(self._call("GET", "root")["message"]) / f".sapwood-{uuid.uuid4().hex}.yaml"
         layout = {key: True for key in type(self._config.data).model_fields if key.endswith("_key")}
         settings = self._config.model_dump(
-            mode="json", include={"output": True, "data_processor": True, "data": layout}
+            mode="json", include={"output": True, "trust_remote_code": True, "data_processor": True, "data": layout}
         )
         try:
             YAML().dump(settings, path)

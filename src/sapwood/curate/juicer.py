@@ -7,7 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from itertools import takewhile
 from typing import Any
@@ -86,6 +86,13 @@ def _schema(kind: Any) -> type[Section]:
     return create_model(kind.__name__, __base__=Parameters, **fields)
 
 
+def _trusts_remote_code(operator: Any) -> bool:
+    """An operator holds each model as the call that will load it, and some do not ask before they trust."""
+    loaders = [value for value in vars(operator).values() if isinstance(value, partial)]
+    embedding = import_module("data_juicer.utils.model_utils").prepare_embedding_model
+    return any(loader.keywords.get("trust_remote_code") or loader.func is embedding for loader in loaders)
+
+
 class JuicerOperator(Operator):
     def __init__(self, name: str, parameters: dict[str, Any], context: Context) -> None:
         super().__init__(name, context)
@@ -96,6 +103,8 @@ class JuicerOperator(Operator):
             self._op = kind(**{"text_key": context.text_key, **{key: getattr(checked, key) for key in given}})
         except Exception as error:
             raise ConfigError(f"{name}: {error}") from error
+        if _trusts_remote_code(self._op) and not (context.config.trust_remote_code or given.get("trust_remote_code")):
+            raise ConfigError(f"{name} lets its model's repository run code. To allow it, set trust_remote_code: true.")
         self._key: str = self._op.text_key
         # A column that the recipe names is read alone, as by `dj-process`, and so is one that is written back.
         alone = context.text_key_is_given or "text_key" in given or name == "document_line_deduplicator"
