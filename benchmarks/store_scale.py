@@ -46,6 +46,10 @@ UNTIL_DRAWN = """async () => {
   while (!document.querySelector("main[aria-busy=false]")) await frame();
   await frame();
 }"""
+UNTIL_SEARCHED = """async () => {
+  const searching = () => document.querySelector("p.empty")?.textContent.startsWith("Searching");
+  while (searching()) await new Promise(requestAnimationFrame);
+}"""
 
 random = np.random.default_rng(0)
 vocabulary = [
@@ -125,15 +129,20 @@ def viewer(folder):
             server.terminate()
 
 
-def view(folder, store, steps):
+@contextmanager
+def browser_page():
     from playwright.sync_api import sync_playwright
 
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+
+
+def view(folder, store):
     with (folder / "metrics.jsonl").open("w") as file:
         for step in range(1, store.last_batch() + 1):
             file.write(json.dumps({"step": step} | {name: random.random() for name in FIGURES.split()}) + "\n")
-    with viewer(folder) as url, sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
+    with viewer(folder) as url, browser_page() as page:
         for label, address in VIEWS.items():
             page.goto("about:blank")
             start = time.perf_counter()
@@ -141,13 +150,10 @@ def view(folder, store, steps):
             page.evaluate(UNTIL_DRAWN)
             opened = time.perf_counter() - start
             assert not page.get_by_role("alert").count(), page.inner_text("main")
-            searching = page.get_by_text("Searching before step")
-            went_on = searching.count()
-            searching.wait_for(state="detached", timeout=120_000)
+            went_on = page.get_by_text("Searching before step").count()
+            page.evaluate(UNTIL_SEARCHED)  # Playwright's own waiting looks only twice a second
             ending = f", and had searched everything in {time.perf_counter() - start:.1f} s" if went_on else ""
             print(f"{label}: opened in {opened:.2f} s{ending}")
-        page.goto(f"{url}/#overview")
-        report("a step, while the overview follows the run", store, steps)
 
 
 def main():
@@ -167,7 +173,7 @@ def main():
             size = (folder / "run.db").stat().st_size / (large.last_batch() * GROUPS * REPLIES)
             print(f"{size:,.0f} bytes an item")
             if not options.no_viewer:
-                view(folder, large, options.steps)
+                view(folder, large)
 
 
 if __name__ == "__main__":
