@@ -72,6 +72,19 @@ def test_sampler_and_trainer_give_the_models_logprobs(family, precision, rank, t
     assert flat.relative_error(trained(model, paths), expected) < tolerance
 
 
+def test_a_row_that_outgrows_its_position_encoding_is_sampled_and_trained_as_each_token_found_it(tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    settings = {"original_max_position_embeddings": 26, "rope_parameters": rope}
+    config = runs.trainer(tiny.save(tmp_path, "phi3", **settings), "unused").config
+    model, _ = load_trainable_model(config)
+    paths, logprobs = sampled(model, Codec(config))
+    steps = [(torch.tensor([path.tokens[:at]]), path.tokens[at]) for path in paths for at in path.trained]
+    network = tiny.model("phi3", **settings)
+    expected = torch.stack([network(row).logits[0, -1].log_softmax(-1)[token] for row, token in steps])
+    assert flat.relative_error(logprobs, expected) < 1e-4
+    assert flat.relative_error(trained(model, paths), expected) < 1e-4
+
+
 def test_a_checkpoint_that_lacks_weights_is_refused(tmp_path):
     tiny.save(tmp_path)
     weights = load_file(tmp_path / "model.safetensors")

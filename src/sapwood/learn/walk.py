@@ -27,6 +27,11 @@ class Path(NamedTuple):
     trained: Sequence[int]
     """The positions to score, in order. The first token has no logprob, so it is not one."""
 
+    def split(self, length: int) -> list["Path"]:
+        """So that what was sampled from a row of up to `length` tokens is scored in such a row."""
+        early = bisect_right(self.trained, length)
+        return [Path(self.tokens, trained) for trained in (self.trained[:early], self.trained[early:]) if trained]
+
 
 @dataclass(eq=False)
 class _Pass:
@@ -59,6 +64,8 @@ class TreeWalk:
     ) -> None:
         """`budget` is the most tokens in a pass, and `room` the most whose activations fit in memory."""
         self.model, self.budget, self.temperature, self.value_head = model, budget, temperature, value_head
+        if model.short_row:
+            units = [[part for path in unit for part in path.split(model.short_row)] for unit in units]
         paths = [path for unit in units for path in unit]
         # The last trained token is only a target, so it never goes through the model.
         root = self._tree([path.tokens[: path.trained[-1]] for path in paths])

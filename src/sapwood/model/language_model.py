@@ -30,6 +30,11 @@ class LanguageModel:
         """Of keys and values."""
         self.empty_keys_values: KeysValues = []
         """Each layer's shapes, with no tokens."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        self.short_row: int | None = (
+            rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
+        )
+        """A row of more tokens than this has all its positions encoded in another way."""
         self._linears = Linears(network)
         self.has_short_layers = shorten_layers(network, self._linears)
         with torch.no_grad():

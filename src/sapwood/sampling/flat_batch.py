@@ -70,7 +70,7 @@ class FlatBatch:
         for cohort in self._cohorts:
             running = [row not in self._finished for row in cohort.rows]
             if self._cache_key is None:
-                inputs = [(*row.request.prompt, *row.generation.tokens) for row in compress(cohort.rows, running)]
+                inputs = [row.tokens for row in compress(cohort.rows, running)]
                 tokens = torch.tensor(inputs, device=self.model.device)
                 logits.append(self.model.network(tokens, use_cache=False, logits_to_keep=1).logits[:, -1])
             else:
@@ -78,11 +78,17 @@ class FlatBatch:
         return torch.cat(logits)
 
     def _step(self, cohort: _Cohort, cache_key: str) -> Tensor:
+        position = max(row.position for row in cohort.rows)
+        if position == self.model.short_row:
+            cohort.cache = None
         # Not every kind of cache can drop a row, so a finished one repeats its last token until all are done.
-        inputs = [row.request.prompt if cohort.cache is None else (row.last_token,) for row in cohort.rows]
+        if cohort.cache is None:
+            inputs = [row.tokens + (row.last_token,) * (position - row.position) for row in cohort.rows]
+        else:
+            inputs = [(row.last_token,) for row in cohort.rows]
         tokens, given = torch.tensor(inputs, device=self.model.device), {cache_key: cohort.cache}
         if self._takes_positions and cohort.cache is not None:
-            given["position_ids"] = torch.full_like(tokens, max(row.position for row in cohort.rows))
+            given["position_ids"] = torch.full_like(tokens, position)
         output = self.model.network(tokens, use_cache=True, logits_to_keep=1, **given)
         cohort.cache = output[cache_key]
         return output.logits

@@ -6,6 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from sapwood.records.prefixes import Tokens
 from sapwood.sampling.request import Generation, Request
 
 
@@ -15,6 +16,10 @@ class Row:
     generation: Generation = field(default_factory=Generation)
     abandoned: bool = False
     """Nobody waits for it any longer."""
+
+    @property
+    def tokens(self) -> Tokens:
+        return (*self.request.prompt, *self.generation.tokens)
 
     @property
     def last_token(self) -> int:

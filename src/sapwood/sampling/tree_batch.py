@@ -107,7 +107,7 @@ class TreeBatch:
         for row in rows:
             slot = self._slots.index(row)
             if row.request.will_continue and (written := row.generation.tokens):
-                self.cache.keep((*row.request.prompt, *written[:-1]), self._own.tail(slot, len(written)))
+                self.cache.keep(row.tokens[:-1], self._own.tail(slot, len(written)))
             self.cache.release(self._seats.pop(row).leaf)
             self._slots[slot], self._own.lengths[slot] = None, 0
         idle = len(self._slots) - len(self._seats)
