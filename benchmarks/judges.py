@@ -5,11 +5,12 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
 
-from sapwood.judges import math
+from sapwood.judges import code, exact, format, math
 from sapwood.judges.panel import Panel
 from sapwood.records import Item, Origin, Rollout, Task
 
@@ -37,6 +38,23 @@ def agreement(folder: Path) -> None:
     print(f"math on GSM8K: {agreed} of {len(cases)} labels, {each * 1e6:.0f} us a reply")
 
 
+async def by_length() -> None:
+    sentence = "She buys 12 apples and 3 pears, so 12 + 3 = 15 fruits.\n"
+    for size in (100, 100_000):
+        text = sentence * (size // len(sentence))
+        calls = {
+            "math": partial(math, text, "15"),
+            "exact": partial(exact, text, "15"),
+            "format": partial(format, text),
+        }
+        times = {name: min(seconds(call) for _ in range(3)) for name, call in calls.items()}
+        start = time.perf_counter()
+        for number in range(5):
+            assert await code(f"{text}```python\ndef f(): return {number}\n```", f"assert f() == {number}") == 1
+        times["code"] = (time.perf_counter() - start) / 5
+        print(f"a reply of {size:,} characters:", ", ".join(f"{name} {t * 1e3:.3f} ms" for name, t in times.items()))
+
+
 async def through_panel(label: str, judge: object, count: int) -> None:
     start = time.perf_counter()
     async with Panel([judge]) as panel:
@@ -57,6 +75,7 @@ async def through_panel(label: str, judge: object, count: int) -> None:
 async def main() -> None:
     if len(sys.argv) > 1:
         agreement(Path(sys.argv[1]))
+    await by_length()
     for count in (1_000, 100_000):
         tasks = [task(row) for row in range(count)]
         print(f"checking {count} rows: {seconds(lambda tasks=tasks: Panel(['math']).problems(tasks)):.3f} s")

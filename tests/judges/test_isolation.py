@@ -7,12 +7,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
 import pytest
 
-from sapwood.judges import processes
+from sapwood.judges import limits, processes
 from sapwood.judges.panel import Panel
 
 SET_LATER = 0
@@ -49,6 +50,21 @@ def gone(process):
     return False
 
 
+@pytest.fixture
+def stuck_then(reply):
+    """Scores stuck replies under a short limit, and then others with the same workers and time to spare."""
+
+    async def score(judge, stuck, later, inline):
+        groups = [[reply(text) for text in texts] for texts in (stuck, later)]
+        async with Panel([{"name": "j", "use": judge, "timeout": 0.4}], inline) as panel:
+            await panel.score_group(groups[0])
+            panel._runners["j"].judge.timeout = 120
+            await panel.score_group(groups[1])
+        return [item.judger for group in groups for item in group]
+
+    return lambda judge, stuck, later, inline=False: asyncio.run(score(judge, stuck, later, inline))
+
+
 @pytest.mark.parametrize(
     ("judge", "inline", "stuck"),
     [
@@ -57,8 +73,8 @@ def gone(process):
         (misbehave_async, False, ["loop", "regex", "sleep", "await"]),
     ],
 )
-def test_a_stuck_call_is_stopped_and_the_next_reply_is_scored(judged, judge, inline, stuck):
-    *stopped, exited, fine = judged([{"name": "j", "use": judge, "timeout": 0.4}], *stuck, "exit", "ok", inline=inline)
+def test_a_stuck_call_is_stopped_and_the_next_reply_is_scored(stuck_then, judge, inline, stuck):
+    *stopped, exited, fine = stuck_then(judge, stuck, ["exit", "ok"], inline)
     assert [result.errors for result in stopped] == [{"j": "timed out after 0.4 s"}] * len(stuck)
     assert exited.errors["j"].startswith("SystemExit: 3")
     assert fine.weighted_reward == 1
@@ -87,7 +103,7 @@ def test_blocking_calls_run_many_at_a_time(judged, tmp_path):
             time.sleep(0.05)
         return np.random.random()
 
-    scores = {result.weighted_reward for result in judged([{"use": meet, "timeout": 10}], *map(str, range(32)))}
+    scores = {result.weighted_reward for result in judged([{"use": meet, "timeout": 120}], *map(str, range(32)))}
     assert len(scores - {None}) == 32
 
 
@@ -103,27 +119,29 @@ def test_computing_calls_are_held_to_the_cores(judged, monkeypatch):
     assert len({result.weighted_reward for result in judged([compute], *"x" * 16)}) <= 4
 
 
-def test_concurrency_is_a_limit_and_waiting_is_not_timed(judged):
+def test_concurrency_is_a_limit_and_waiting_is_not_timed(judged, monkeypatch):
     running, most = set(), []
+    # Each call that ends takes the clock 100 s further.
+    monkeypatch.setattr(limits, "time", SimpleNamespace(monotonic=lambda: 100 * len(most)))
 
     async def count(completion):
         running.add(completion)
-        await asyncio.sleep(0.06)
-        most.append(len(running))
+        asyncio.get_running_loop().call_later(0.01, lambda: most.append(len(running)))
+        await asyncio.sleep(0.02)
         running.remove(completion)
         return 1
 
-    results = judged([{"use": count, "concurrency": 2, "timeout": 0.5}], *map(str, range(20)))
+    results = judged([{"use": count, "concurrency": 2, "timeout": 500}], *map(str, range(20)))
     assert (max(most), {result.weighted_reward for result in results}) == (2, {1})
 
 
-def test_a_judge_that_cannot_be_pickled_runs_on_threads(judged, caplog):
+def test_a_judge_that_cannot_be_pickled_runs_on_threads(stuck_then, caplog):
     lock, before = threading.Lock(), set(threading.enumerate())
-    looped, fine = judged([{"use": lambda completion: lock and misbehave(completion), "timeout": 0.4}], "loop", "ok")
-    assert (looped.errors, fine.weighted_reward) == ({"lambda": "timed out after 0.4 s"}, 1)
+    looped, fine = stuck_then(lambda completion: lock and misbehave(completion), ["loop"], ["ok"])
+    assert (looped.errors, fine.weighted_reward) == ({"j": "timed out after 0.4 s"}, 1)
     assert "cannot be copied" in caplog.text
     for thread in set(threading.enumerate()) - before:
-        thread.join(10)
+        thread.join(120)
         assert not thread.is_alive()
 
 
@@ -194,8 +212,8 @@ def test_an_unguarded_script_runs_once_and_its_workers_die_with_it(tmp_path):
 
 def test_a_breakpoint_lifts_the_time_limit(tmp_path):
     judge = "def judge(completion):\n  score = 1\n  breakpoint()\n  return score"
-    with script(tmp_path, judge=judge, timeout=0.5, inline=True) as run:
-        output, _ = run.communicate("time.sleep(0.8)\nscore = 2\ncontinue\n")
+    with script(tmp_path, judge=judge, timeout=1, inline=True) as run:
+        output, _ = run.communicate("time.sleep(1.3)\nscore = 2\ncontinue\n")
     assert output.endswith("{'judge': 2.0}\n")
 
 

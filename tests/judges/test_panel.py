@@ -289,3 +289,13 @@ def test_a_row_cannot_set_the_code_judges_sandbox(reply):
     parameters = Judge(JudgeConfig(name="code", use="code"), ["sandbox"]).parameters
     item = reply(test="assert f()", limits={"network": True}, timeout=1e9)
     assert not {"sandbox", "limits", "timeout"} & set(parameters.for_reply(item, {"sandbox": object()}, is_async=True))
+
+
+def test_a_switch_that_yaml_left_as_text_is_read_as_one(judged):
+    def judge(completion, typed: bool, word, strict=True):
+        return (typed, word, strict) == (False, "no", False)
+
+    args = dict.fromkeys(["typed", "word", "strict"], "no")
+    assert judged([{"use": judge, "args": args}], "x", inline=True)[0].weighted_reward == 1
+    with pytest.raises(ConfigError, match=r"args\.strict: expected true or false"):
+        Panel([{"use": judge, "args": args | {"strict": "nope"}}])

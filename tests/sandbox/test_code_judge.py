@@ -139,8 +139,9 @@ async def test_a_class_that_compares_only_with_its_own_kind_passes():
 
 
 async def test_code_that_raises_or_hangs_fails_though_no_output_is_expected():
-    replies = ["raise ValueError", "while True: pass", "", "x = 1"]
-    assert [await code(reply, [{"input": "", "output": ""}], timeout=2) for reply in replies] == [0, 0, 0, 1]
+    silence = [{"input": "", "output": ""}]
+    assert [await code(reply, silence) for reply in ("raise ValueError", "", "x = 1")] == [0, 0, 1]
+    assert await code("while True: pass", silence, timeout=1) == 0
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from sapwood.config.code import load_code
 from sapwood.config.judges import JudgeConfig
 from sapwood.errors import ConfigError, suggestion
 from sapwood.judges import math_answers, text
-from sapwood.judges.parameters import Parameters
+from sapwood.judges.parameters import Parameters, with_switches
 from sapwood.judges.processes import CORES
 from sapwood.records import Task
 
@@ -115,6 +115,7 @@ class Judge:
         options = [one for one in named.values() if built_in and one.kind is one.KEYWORD_ONLY]
         for option in options:
             self._check_option(option)
+        self.args = with_switches(self.args, named, f"{self._key}.args.")
         fixed = {*self.args, *getattr(self.function, "keywords", ()), *(one.name for one in options)}
         parameters = Parameters(named, takes_all, fixed, self.config.whole_group)
         if parameters.whole_group and "completion" in parameters.wanted and not self.config.url:

@@ -97,7 +97,7 @@ class Limit:
 
     def _interrupt(self, number: int, frame: types.FrameType | None) -> None:
         modules = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(frame)]
-        if "bdb" in modules or "pydevd" in sys.modules:
+        if {"bdb", "pdb"} & {*modules} or "pydevd" in sys.modules:
             self._deadline = inf
         if self._deadline < inf and modules[0] not in (__name__, "contextlib", "signal", "enum"):
             raise Interrupted

@@ -109,8 +109,9 @@ def _unmarked(text: str, cut_off: bool, symbolic: bool, whole: bool) -> Answer |
         return formula
     # A sentence that the length limit cut short may have only begun to restate the question.
     finished = _FINISHED_SENTENCES.match(text + " ") if cut_off else None
-    if finished and not re.search(r"=|\bis\b", text[finished.end() :]) and (numbers := list(results(finished[0]))):
-        return numbers[0]
+    if finished and not re.search(r"=|\bis\b", text[finished.end() :]):
+        for number in results(finished[0]):
+            return number
     return next(results(text), None)
 
 

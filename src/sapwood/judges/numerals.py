@@ -101,12 +101,13 @@ def results(text: str) -> Iterator[Number | None]:
     while (index := index - 1) >= 0:
         if is_operand(index):
             continue
-        run = [_read(found[index])]
+        number, differ = _read(found[index]), False
         ends_in_pair = gap(index) == ", " and gap(index + 1) == " and "  # 1, 2 and 3
         while is_listed(index - 1) and not is_operand(index - 1):
             index -= 1
-            run.append(_read(found[index]))
-        yield run[0] if len({number.readings[-1:] for number in run}) == 1 and not ends_in_pair else None
+            if not differ and found[index][0] != found[index + 1][0]:
+                differ = _read(found[index]).readings[-1:] != number.readings[-1:]
+        yield None if differ or ends_in_pair else number
 
 
 def _follows(pattern: re.Pattern[str], number: re.Match[str]) -> bool:

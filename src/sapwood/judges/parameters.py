@@ -7,7 +7,9 @@ from inspect import Parameter
 from types import SimpleNamespace
 from typing import Any
 
-from sapwood.errors import suggestion
+from pydantic import TypeAdapter, ValidationError
+
+from sapwood.errors import ConfigError, suggestion
 from sapwood.judges.scores import JudgeFailure
 from sapwood.records import Item, Message, Task
 
@@ -96,6 +98,19 @@ class Parameters:
     def fix(self, name: str, task: Task) -> str:
         """What to do about a row that has nothing for the parameter `name`."""
         return _fix(name, (*(_OF_GROUP if self.whole_group else _OF_REPLY), *task.row))
+
+
+def with_switches(arguments: Mapping[str, Any], named: Mapping[str, Parameter], place: str) -> dict[str, Any]:
+    """YAML reads `no` as text, which Python takes for true. So text for a bool parameter becomes a bool."""
+    read = dict(arguments)
+    for name, one in named.items():
+        kind = type(one.default) if one.annotation is one.empty else one.annotation
+        if kind in (bool, "bool") and isinstance(read.get(name), str):
+            try:
+                read[name] = TypeAdapter(bool).validate_python(read[name])
+            except ValidationError:
+                raise ConfigError(f"{place}{name}: expected true or false, not {read[name]!r:.40}.") from None
+    return read
 
 
 @lru_cache(maxsize=4096)

@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from typing import Any
 
 import psutil
@@ -55,11 +56,21 @@ async def _exchange(channel: socket.socket, request: bytes = b"") -> Any:
 class _Worker:
     channel: socket.socket
     process: psutil.Process
-    busy_since: float = 0.0
+    busy_since: float = inf
+
+    async def ask(self, request: bytes) -> Any:
+        with suppress(ConnectionError):  # Reading the answer reports it.
+            await asyncio.get_running_loop().sock_sendall(self.channel, request)
+        self.busy_since = time.monotonic()
+        try:
+            return await _exchange(self.channel)
+        finally:
+            self.busy_since = inf
 
     def is_computing(self) -> bool:
-        with suppress(psutil.Error):
-            return self.process.status() != psutil.STATUS_SLEEPING
+        """One whose answer is still unread is asleep too, but it waits on nothing that more workers would help."""
+        with suppress(psutil.Error, OSError):
+            return self.process.status() != psutil.STATUS_SLEEPING or bool(self.channel.recv(1, socket.MSG_PEEK))
         return False
 
 
@@ -101,9 +112,8 @@ class Processes:
     async def call(self, verdict: Verdict, arguments: dict[str, Any], seconds: float) -> Verdict:
         request = pack((verdict, arguments))
         worker = self._idle.pop() if self._idle else await self._next_free()
-        worker.busy_since = time.monotonic()
         try:
-            reply = await Limit(seconds).wait(_exchange(worker.channel, request))
+            reply = await Limit(seconds).wait(worker.ask(request))
         except BaseException:
             self._end(worker)
             raise
@@ -144,7 +154,6 @@ class Processes:
             raise
 
     def _release(self, worker: _Worker) -> None:
-        worker.busy_since = time.monotonic()
         if turn := self._next_turn():
             turn.set_result(worker)
         else:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 PR_SET_DUMPABLE = 4
 DECOYS = (object(), -918273645, 0.918273645, "\0decoy", ["\0decoy"], ("\0decoy",), {"\0decoy": 0})
-COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset, bytes, bytearray)}
+COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, bytes, bytearray)}
 FORWARDED = ("call", "getattr", "getitem", "iter", "next", "len", "bool", "hash", "str", "repr", "enter", "exit")
 
 
@@ -65,7 +65,7 @@ def pack(value: Any, other: Callable[[Any], Any]) -> Any:
         return ["complex", [value.real, value.imag]]
     if kind is dict:
         return ["dict", [[pack(key, other), pack(inner, other)] for key, inner in value.items()]]
-    if COLLECTIONS.get(kind.__name__) is kind:
+    if kind in COLLECTIONS.values():
         return [kind.__name__, [pack(inner, other) for inner in value]]
     return other(value)
 
@@ -99,6 +99,7 @@ def serve(requests: Any, answers: Any) -> None:
     }
 
     def other(value: Any) -> Any:
+        kind: Any
         for kind in (dict, int, float, str, *COLLECTIONS.values()):  # A Counter, say, or a named tuple.
             if isinstance(value, kind):
                 return pack(str.__str__(value) if kind is str else kind(value), other)
@@ -147,7 +148,7 @@ for _action in FORWARDED:
     setattr(Remote, f"__{_action}__", _forward(_action))
 
 
-class Reply(dict):  # type: ignore[type-arg]
+class Reply(dict):
     """The reply's process, as the tests see it: their built-ins, and behind those the names that the reply defines."""
 
     def __init__(self) -> None:

@@ -58,9 +58,9 @@ async def code(
             raise SandboxError(f"The code judge needs python3 in the sandbox (apt-get install python3): {trial.stderr}")
         if cases:
             return float(await _passes_cases(box, solution[0], cases, timeout))
-        statements, given = statements_of(source), statements_of(find_opening(prompt))
-        await _check_imports(box, statements + given)
-        return float(await _runs_to_the_end(box, solution, tests, reach(statements, given, entry_point), timeout))
+        opening = find_opening(prompt)
+        await _check_imports(box, statements_of(source) + statements_of(opening))
+        return float(await _runs_to_the_end(box, solution, tests, reach(source, opening, entry_point or ""), timeout))
 
 
 async def _check_imports(box: Sandbox, statements: list[ast.stmt]) -> None:

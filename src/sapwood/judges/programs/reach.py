@@ -4,10 +4,11 @@ import ast
 import builtins
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from random import Random
 from typing import NamedTuple
 
-from sapwood.judges.programs.replies import DEFINITIONS, FUNCTIONS, IMPORTS
+from sapwood.judges.programs.replies import DEFINITIONS, FUNCTIONS, IMPORTS, statements_of
 
 PURE_MODULES = {"cmath", "copy", "itertools", "math", "pytest", "random", "re", "string", "time", "typing", "unittest"}
 """Tests can use these without sharing anything with the reply, apart from `SHARED_STATE`."""
@@ -29,8 +30,10 @@ class Reach(NamedTuple):
     """The other built-ins that they use."""
 
 
-def reach(tests: list[ast.stmt], prompt: list[ast.stmt], entry_point: str | None) -> Reach:
-    under_test = _loaded(_walk(ast.parse(entry_point or "").body))
+@lru_cache(maxsize=64)
+def reach(source: str, opening: str, entry_point: str) -> Reach:
+    tests, prompt = statements_of(source), statements_of(opening)
+    under_test = _loaded(_walk(ast.parse(entry_point).body))
     wanted = _loaded(_walk(tests)) - under_test
     helpers = [node for node in prompt if entry_point and _is_written_out(node) and _bound([node]) <= wanted]
     nodes = _walk([*helpers, *tests])

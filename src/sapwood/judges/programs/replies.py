@@ -5,6 +5,7 @@ import re
 import textwrap
 import warnings
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any
 
 FENCE = re.compile(r"(?<!`)`{3,}+(?=[ \t]*+[\w+#-]*+[ \t]*+$)", re.MULTILINE)
@@ -13,8 +14,9 @@ DEFINITIONS = (*FUNCTIONS, ast.ClassDef)
 IMPORTS = (ast.Import, ast.ImportFrom)
 
 
+@lru_cache(maxsize=16)
 def parse(source: str) -> list[ast.stmt] | None:
-    """The statements of a valid program. Nothing is run."""
+    """The statements of a valid program. They are shared between callers, so leave them unchanged."""
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(source)

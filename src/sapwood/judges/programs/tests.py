@@ -4,7 +4,9 @@ import ast
 import json
 import re
 import reprlib
+import warnings
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any, TypeGuard
 
 from sapwood.errors import DataError
@@ -71,14 +73,20 @@ def _honest(side: ast.expr) -> ast.expr:
     return side if isinstance(side, ast.Constant | ast.Starred) else ast.Call(ast.Name("__honest__"), [side], [])
 
 
-def runnable(source: str, entry_point: str | None) -> list[str]:
+def runnable(source: str, entry_point: Any) -> list[str]:
     """The tests, followed by calls of those that are only defined."""
+    if entry_point and not (isinstance(entry_point, str) and parse(entry_point)):
+        raise DataError(f"entry_point: {entry_point!r} is not valid Python. Give the name of the function under test.")
+    return _runnable(source, entry_point or None)
+
+
+@lru_cache(maxsize=64)  # A group's replies have the same tests.
+def _runnable(source: str, entry_point: str | None) -> list[str]:
     statements = parse(source)
     if statements is None:
         raise DataError(f"test: {reprlib.repr(source)} is not valid Python. {LAYOUTS}")
-    if entry_point and not (isinstance(entry_point, str) and parse(entry_point)):
-        raise DataError(f"entry_point: {entry_point!r} is not valid Python. Give the name of the function under test.")
-    tree = ast.Module(statements, [])
+    with warnings.catch_warnings(action="ignore"):
+        tree = ast.parse(source)  # A copy for the guard to change.
     called = {ast.unparse(node.func) for node in ast.walk(tree) if isinstance(node, ast.Call)}
     calls = []
     is_case: dict[str, bool] = {}
