@@ -75,7 +75,7 @@ class ScriptedModel(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.requests = []
+        self.requests, self.keys = [], set()
         self.script = self.rate
 
     @staticmethod
@@ -91,6 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.requests.append(request)
+        self.server.keys.add(self.headers["Authorization"])
         reply, status = self.server.script(request["messages"]), 200
         if isinstance(reply, tuple):
             status, reply = reply

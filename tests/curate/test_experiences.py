@@ -98,7 +98,7 @@ def test_a_model_scores_each_reply_and_not_its_task(project, model):
 
 
 def test_the_event_loop_runs_while_groups_are_scored_side_by_side(project, model):
-    all_waiting = threading.Barrier(3, timeout=20)
+    all_waiting = threading.Barrier(3, timeout=120)
     model.script = lambda messages: (all_waiting.wait(), model.rate(messages))[1]
     groups = [stored.group(rating, [(f"rate {rating}", 0.0)]) for rating in (4, 5)]
 

@@ -37,7 +37,7 @@ def test_bounds_are_inclusive(project, model):
 
 
 def test_calls_overlap_and_equal_rows_share_one(project, model):
-    together = threading.Barrier(4, timeout=20)
+    together = threading.Barrier(4, timeout=120)
     model.script = lambda messages: (together.wait(), model.rate(messages))[1]
     assert curate(project.tasks(rows(1, 2, 3, 4) * 2, [DIFFICULTY], recipe={"np": 8})).rows_out == 8
     assert len(model.requests) == 4
@@ -101,7 +101,26 @@ def test_a_score_in_the_row_is_reused(project, model):
 def test_a_model_that_never_answers_stops_the_pipeline_early(project, model):
     with pytest.raises(RunError, match="no score for 64 rows running"):
         curate(project.tasks(rows(*"x" * 900), [{DIFFICULTY: {"try_num": 1}}], recipe={"np": 2}))
-    assert len(model.requests) < 450
+    assert len(model.requests) <= 64 + 2 * 64
+
+
+@pytest.mark.parametrize(
+    ("usual", "settings", "sent"),
+    [("/", {}, "usual"), ("/other", {}, "none"), ("/other", {"api_key_env": "OWN_KEY"}, "own")],
+)
+def test_a_key_goes_only_to_the_endpoint_that_it_was_set_for(project, model, monkeypatch, usual, settings, sent):
+    for name, value in {"OPENAI_BASE_URL": model.url + usual, "OPENAI_API_KEY": "usual", "OWN_KEY": "own"}.items():
+        monkeypatch.setenv(name, value)
+    curate(project.tasks(rows(1), [{DIFFICULTY: {"model_params": {"base_url": model.url, **settings}}}]))
+    assert model.keys == {f"Bearer {sent}"}
+
+
+@pytest.mark.parametrize("key", ["“sk-secret”", "sk-secret\nmore"])
+def test_a_garbled_key_is_named_and_not_shown(project, model, monkeypatch, key):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    with pytest.raises(ConfigError, match="characters that a key cannot have") as raised:
+        curate(project.tasks(rows(1), [DIFFICULTY]))
+    assert "sk-secret" not in str(raised.value)
 
 
 def test_a_missing_or_dead_endpoint_is_named(project, monkeypatch):

@@ -1,11 +1,13 @@
 import asyncio
+import json
 import sys
 
 import httpx
 import pytest
+from starlette.testclient import TestClient
 
 import stored
-from sapwood.curate import ExperiencePipeline, client, curate
+from sapwood.curate import ExperiencePipeline, client, curate, service
 from sapwood.errors import ConfigError, RunError
 
 ROWS = [{"question": "long enough"}, {"question": "no"}]
@@ -106,3 +108,36 @@ def test_a_run_needs_the_token_outlives_a_restart_and_stops_when_the_service_is_
 
     asyncio.run(run())
     assert [item.reward for item in group.items] == [2, 1]
+
+
+GROUP = {"origin": ["rows", 1], "columns": {}, "prompt_text": "", "responses": ["a"], "rewards": [1]}
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"responses": ["a"] * 65_537}, "responses: List should have at most 65536"),
+        ({"rewards": []}, "one reward for each response"),
+        ({"columns": json.loads('{"a":' * 210 + "1" + "}" * 210)}, "recursion limit"),
+    ],
+    ids=["many", "unequal", "nested"],
+)
+def test_a_bad_group_is_refused_in_the_services_own_form(tmp_path, change, message):
+    http = TestClient(service.create_app(tmp_path))
+    reply = http.post("/data_processor/experiences", json=GROUP | change)
+    assert (reply.status_code, reply.json()["return_code"]) == (400, 2) and message in reply.json()["message"]
+    assert http.get("/data_processor/other").json() == {"return_code": 2, "message": "Not Found"}
+
+
+def test_the_pipeline_that_was_idle_longest_makes_room(project, monkeypatch):
+    monkeypatch.setattr(service, "MOST_PIPELINES", 2)
+    project.experiences([])
+    http = TestClient(service.create_app(project.folder), base_url="http://127.0.0.1/data_processor/")
+
+    def statuses(names):
+        return [http.post("experiences", params={"name": name}, json=GROUP).status_code for name in names]
+
+    for name in "abc":
+        http.get("experience_pipeline", params={"configPath": "config.yaml", "name": name})
+        assert statuses("a") == [200]
+    assert statuses("abc") == [200, 410, 200]

@@ -1,3 +1,4 @@
+import io
 import json
 import subprocess
 import sys
@@ -20,8 +21,8 @@ from sapwood.errors import ConfigError, DataError, RunError
 from sapwood.store import RunStore
 
 OPERATORS = """
-def even(row):
-    return row["n"] % 2 == 0
+def even(row, invert=False):
+    return row["n"] % 2 == bool(invert)
 
 def shout(row, mark="!"):
     return {**row, "question": row["question"].upper() + mark}
@@ -71,6 +72,11 @@ def test_functions_filter_map_and_score_and_the_report_accounts_for_every_row(pr
     size = report.stats["size"]
     assert (size.count, size.min, size.median, size.max, sum(size.histogram)) == (5, 0, 4, 8, 5)
     assert CurationReport.model_validate_json((config.output / "curation.json").read_text()) == report
+
+
+@pytest.mark.parametrize(("word", "kept"), [("no", [0]), ("yes", [1])])
+def test_a_switch_that_yaml_left_as_text_is_read_as_one(project, word, kept):
+    assert project.output(curate(project.tasks(numbered(2), [{"ops.py:even": {"invert": word}}])), "n") == kept
 
 
 def test_the_printed_report_shows_a_row_as_plain_text(project):
@@ -238,10 +244,10 @@ def test_rarity_equals_counting_the_runs_one_by_one(texts):
     runs = [[text[start : start + 8] for start in range(len(text) - 7)] for text in encoded]
     counts = Counter(run for each in runs for run in each)
     plain = [1 - np.mean([min(np.log(counts[run]) / np.log(max(len(texts), 2)), 1) for run in each]) for each in runs]
-    rarity = Rarity()
-    for text in texts:
-        rarity.count([text])
-    assert rarity.of(texts) == pytest.approx(plain)
+    rarity = Rarity(io.BytesIO())
+    for start in range(0, len(texts), 3):
+        rarity.add(texts[start : start + 3])
+    assert rarity.values() == pytest.approx(plain)
 
 
 def test_tasks_that_an_earlier_run_trained_on_come_last(project):

@@ -1,5 +1,7 @@
 import os
 from contextlib import closing
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +13,7 @@ def square(number):
 
 
 def test_batches_come_back_in_order_from_other_processes_and_so_do_errors(monkeypatch):
-    monkeypatch.setattr(workers, "WORTH_SENDING_SECONDS", 1e-12)
+    monkeypatch.setattr(workers, "time", SimpleNamespace(thread_time=count().__next__))
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 1})
     with closing(workers.Workers()) as pool:
         pool.most = 2

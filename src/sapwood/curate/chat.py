@@ -20,9 +20,12 @@ from sapwood.config.base import Section
 from sapwood.config.load import validate
 from sapwood.curate.operators import Context
 from sapwood.errors import ConfigError, RunError
+from sapwood.judges.remote import secret
 from sapwood.records import Message
 
 CACHE_FILE = "replies-v1.db"
+MOST_FALSE_STARTS = 1000
+"""Braces that are tried for the start of an object. Each failure takes time in proportion to the reply."""
 Parsed = TypeVar("Parsed")
 
 
@@ -34,10 +37,28 @@ class Connection(Section):
     base_url: str | None = None
     """By default `OPENAI_BASE_URL`."""
     api_key: SecretStr | None = None
-    """By default `OPENAI_API_KEY`."""
+    api_key_env: str | None = None
+    """The variable that holds the key. By default `OPENAI_API_KEY`, unless `base_url` is another endpoint."""
     timeout: PositiveFloat = 300
     max_retries: NonNegativeInt = 8
     """For 429, 5xx and lost connections. The waits grow, and add up to about a minute."""
+
+    def key(self) -> str:
+        """OPENAI_API_KEY goes only to the endpoint that it was set for."""
+        if self.api_key:
+            key = self.api_key.get_secret_value()
+        elif self.api_key_env:
+            key = secret(self.api_key_env, "model_params.api_key_env")
+        else:
+            usual = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
+            key = (
+                os.environ.get("OPENAI_API_KEY", "")
+                if (self.base_url or usual).rstrip("/") == usual.rstrip("/")
+                else ""
+            )
+        if not (key.isascii() and key.strip().isprintable()):
+            raise ConfigError("The model's API key has characters that a key cannot have. Copy it again.")
+        return key.strip()
 
 
 class ReplyCache:
@@ -106,7 +127,9 @@ def json_object(reply: str) -> dict[str, Any]:
     """The object in a reply, which may come after reasoning, or inside prose or a code fence."""
     answer = reply.rpartition("</think>")[2]
     decoder, start, problem = json.JSONDecoder(), answer.find("{"), "there is no JSON object"
-    while start >= 0:
+    for _ in range(MOST_FALSE_STARTS):
+        if start < 0:
+            break
         try:
             return decoder.raw_decode(answer, start)[0]
         except json.JSONDecodeError as error:
@@ -120,14 +143,13 @@ class ServedChat(Chat):
     def __init__(self, model: str, connection: Connection, sampling: dict[str, Any], context: Context) -> None:
         import openai
 
-        base_url = connection.base_url or os.environ.get("OPENAI_BASE_URL") or None
-        self._key = connection.api_key.get_secret_value() if connection.api_key else os.environ.get("OPENAI_API_KEY")
+        base_url, self._key = connection.base_url or os.environ.get("OPENAI_BASE_URL") or None, connection.key()
         if not (base_url or self._key):
             raise ConfigError(f"The model {model!r} needs an endpoint. Set OPENAI_BASE_URL, and OPENAI_API_KEY if any.")
         self._client = context.resources.enter_context(
             openai.OpenAI(
                 base_url=base_url,
-                api_key=(self._key or "none").strip(),
+                api_key=self._key or "none",
                 timeout=connection.timeout,
                 max_retries=connection.max_retries,
             )
@@ -149,7 +171,8 @@ class ServedChat(Chat):
             )
             return completion.choices[0].message.content or ""
         except (openai.AuthenticationError, openai.PermissionDeniedError):
-            raise ConfigError(f"{self._place} refused the key. Check OPENAI_API_KEY.") from None
+            fix = "Check OPENAI_API_KEY or, with model_params.base_url, set model_params.api_key_env."
+            raise ConfigError(f"{self._place} refused the key. {fix}") from None
         except openai.NotFoundError:
             raise ConfigError(f"{self._place} was not found. Check the model's name and OPENAI_BASE_URL.") from None
         except openai.APIError as error:

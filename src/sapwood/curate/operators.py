@@ -19,6 +19,7 @@ from sapwood.curate.stats import is_number
 from sapwood.curate.workers import Workers
 from sapwood.data import to_task
 from sapwood.errors import ConfigError, DataError
+from sapwood.judges.parameters import with_switches
 from sapwood.records import Task
 
 PassRates = Callable[[Sequence[Task], int], Sequence[float | None]]
@@ -137,7 +138,8 @@ class FunctionOperator(ScoreFilter):
         bound_keys = Bounds.model_fields.keys() - signature.parameters.keys()
         self._bound(name, self._checked(Bounds, {key: parameters[key] for key in bound_keys & parameters.keys()}))
         self._function = function
-        self._arguments = {key: value for key, value in parameters.items() if key not in bound_keys}
+        arguments = {key: value for key, value in parameters.items() if key not in bound_keys}
+        self._arguments = with_switches(arguments, signature.parameters, f"{name}: ")
         try:
             signature.bind({}, **self._arguments)
         except TypeError as error:

@@ -5,6 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
 
 import numpy as np
 
@@ -31,6 +33,8 @@ FACTOR_STATS: dict[Factor, dict[str, bool]] = {
 }
 WINDOW_BYTES = 8
 BUCKET_BITS = 22
+_NO_RUN = 1 << BUCKET_BITS
+"""The bucket for bytes that straddle two texts."""
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -50,8 +54,8 @@ class Ranking(Operator):
             raise ConfigError(f"stat_weights: {stat!r} is in no ranking factor. {suggestion(stat, ranked)}")
 
     def run(self, rows: Iterable[Row]) -> Iterator[Row]:
-        with Spool() as spool:
-            stats = self._measure(rows, spool)
+        with Spool() as spool, TemporaryFile() as prompts:
+            stats = self._measure(rows, spool, Rarity(prompts) if self._weights.get("diversity") else None)
             if not spool:
                 return
             priority = priorities(stats, self._weights, self._stat_weights)
@@ -71,8 +75,8 @@ class Ranking(Operator):
                     row.dropped = f"priority is {priority[index]:g}"
                 yield row
 
-    def _measure(self, rows: Iterable[Row], spool: Spool) -> StatColumns:
-        stats, rarity = StatColumns(), Rarity() if self._weights.get("diversity") else None
+    def _measure(self, rows: Iterable[Row], spool: Spool, rarity: "Rarity | None") -> StatColumns:
+        stats = StatColumns()
         for batch in batches(rows):
             for row in batch:
                 uses = _number(row, "consumed_cnt")
@@ -83,17 +87,14 @@ class Ranking(Operator):
                 stats.add(row.stats | {"priority": _number(row, "priority")})
                 spool.append(row)
             if rarity:
-                rarity.count(self._prompts(batch))
+                rarity.add([prompt_text(row.data, self.context) for row in batch])
         if rarity and spool:
-            stats["diversity"] = np.concatenate([rarity.of(self._prompts(batch)) for batch in batches(spool)]).round(6)
+            stats["diversity"] = rarity.values().round(6)
         for factor in self._settings.priority_weights or ():
             if spool and self._weights[factor] and not any(stat in stats for stat in FACTOR_STATS[factor]):
                 names = ", ".join(FACTOR_STATS[factor])
                 self.context.warn(f"priority_weights: {factor} has no effect, as no row has any of {names}.")
         return stats
-
-    def _prompts(self, batch: list[Row]) -> list[str]:
-        return [prompt_text(row.data, self.context) for row in batch]
 
 
 def _number(row: Row, column: str) -> float | None:
@@ -127,31 +128,39 @@ def _part(stat: str, values: np.ndarray, rising: bool) -> np.ndarray:
 class Rarity:
     """Diversity, as how rare a text's runs of 8 bytes are: 1 if no other text has them, and 0 if all do.
 
-    Runs of bytes need no word boundaries, and a table of fixed size counts them.
+    Runs of bytes need no word boundaries, and a table of fixed size counts them. The texts wait in `file`.
     """
 
-    def __init__(self) -> None:
-        self._counts = np.zeros(1 << BUCKET_BITS, np.uint32)
-        self._texts = 0
+    def __init__(self, file: IO[bytes]) -> None:
+        self._counts = np.zeros(_NO_RUN + 1, np.uint32)
+        self._file = file
+        self._sizes: list[np.ndarray] = []
 
-    def count(self, texts: Sequence[str]) -> None:
-        np.add.at(self._counts, _windows(texts)[0], np.uint32(1))
-        self._texts += len(texts)
+    def add(self, texts: Sequence[str]) -> None:
+        encoded = [text.lower().encode().ljust(WINDOW_BYTES) for text in texts]
+        self._sizes.append(sizes := np.fromiter(map(len, encoded), np.int32))
+        self._file.write(joined := b"".join(encoded))
+        np.add.at(self._counts, _buckets(joined, sizes), np.uint32(1))
 
-    def of(self, texts: Sequence[str]) -> np.ndarray:
-        buckets, lengths = _windows(texts)
-        commonness = np.minimum(np.log(self._counts[buckets]) / np.log(max(self._texts, 2)), 1)
-        return 1 - np.add.reduceat(commonness, np.cumsum(lengths) - lengths) / lengths
+    def values(self) -> np.ndarray:
+        """One for each text that was added."""
+        texts = max(sum(map(len, self._sizes)), 2)
+        self._counts[_NO_RUN] = 1
+        by_count = np.log(np.arange(texts + 1).clip(1)) / np.log(texts)
+        self._file.seek(0)
+        parts = []
+        for sizes in self._sizes:
+            commonness = by_count.take(self._counts.take(_buckets(self._file.read(sizes.sum()), sizes)), mode="clip")
+            parts.append(1 - np.add.reduceat(commonness, np.cumsum(sizes) - sizes) / (sizes - WINDOW_BYTES + 1))
+        return np.concatenate(parts)
 
 
-def _windows(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-    """The bucket of every run, text after text, and how many runs each text has."""
-    encoded = [text.lower().encode().ljust(WINDOW_BYTES) for text in texts]
-    joined, sizes = b"".join(encoded), np.array([len(text) for text in encoded])
-    runs = np.ndarray(len(joined) - WINDOW_BYTES + 1, "<u8", joined, strides=1)
-    straddling = np.cumsum(sizes)[:-1, None] - np.arange(1, WINDOW_BYTES)
-    hashed = np.delete(runs * _GOLDEN_RATIO, straddling.ravel())
-    return (hashed >> np.uint64(64 - BUCKET_BITS)).view(np.int64), sizes - WINDOW_BYTES + 1
+def _buckets(joined: bytes, sizes: np.ndarray) -> np.ndarray:
+    """The bucket of the run that starts at each byte of some texts."""
+    hashed = np.ndarray(len(joined) - WINDOW_BYTES + 1, "<u8", joined, strides=1) * _GOLDEN_RATIO
+    hashed >>= np.uint64(64 - BUCKET_BITS)
+    hashed[np.cumsum(sizes)[:-1, None] - np.arange(1, WINDOW_BYTES)] = _NO_RUN
+    return hashed.view(np.int64)
 
 
 def prompt_text(row: dict[str, object], context: Context) -> str:

@@ -71,17 +71,18 @@ def as_json(value: Any, origin: Origin) -> bytes:
         raise DataError(f"{origin}: a value cannot be written as JSON ({error}). Remove its column.") from error
 
 
-def batches(rows: Iterable[Row], size: int = BATCH_ROWS) -> Iterator[list[Row]]:
+def batches(rows: Iterable[Row]) -> Iterator[list[Row]]:
     remaining = iter(rows)
-    return iter(lambda: list(islice(remaining, size)), [])
+    return iter(lambda: list(islice(remaining, BATCH_ROWS)), [])
 
 
 class Spool:
     """Rows in a temporary file, which costs 8 bytes of memory for each. Append them all, then read."""
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        self._file = tempfile.TemporaryFile(buffering=1 << 20)  # noqa: SIM115
         self._starts = array("q", [0])
+        self._flushed = False
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +99,9 @@ class Spool:
         return len(self._starts) - 1
 
     def __getitem__(self, index: int) -> Row:
-        self._file.flush()
+        if not self._flushed:
+            self._file.flush()
+            self._flushed = True
         start, end = self._starts[index : index + 2]
         source, number, data, stats = from_json(os.pread(self._file.fileno(), end - start, start))
         return Row(Origin(source, number), data, stats)

@@ -1,8 +1,9 @@
 """Filters whose score comes from a language model."""
 
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
@@ -59,6 +60,7 @@ RUBRICS = {
     ),
 }
 
+ROWS_AHEAD_PER_CALL = 64
 Names = Annotated[list[str], Field(min_length=1)]
 
 
@@ -124,14 +126,23 @@ class ScoredFilter(ScoreFilter):
 
     def run(self, rows: Iterable[Row]) -> Iterator[Row]:
         counter = Counter(self.name)
+        for row in self._scored(rows):
+            if not self.context.experiences:
+                counter.advance()
+            yield self._judge(row)
+
+    def _scored(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Calls run only so far ahead, so that few are paid for if the pipeline stops."""
         text = self.context.text if [key for _, key in self._fields] == self.context.input_keys else Row.text
+        calls: deque[Future[Row]] = deque()
         for batch in batches(rows):
             # A row that lacks a column stops the batch before any of it is paid for.
             questions = [self._settings.render((name, text(row, key)) for name, key in self._fields) for row in batch]
-            for row in self._calls.map(self._score, batch, questions):
-                if not self.context.experiences:
-                    counter.advance()
-                yield self._judge(row)
+            for row, question in zip(batch, questions):
+                calls.append(self._calls.submit(self._score, row, question))
+                if len(calls) > ROWS_AHEAD_PER_CALL * self.context.concurrency:
+                    yield calls.popleft().result()
+        yield from (call.result() for call in calls)
 
     def _score(self, row: Row, question: str) -> Row:
         if not self._has_score(row):

@@ -7,8 +7,9 @@ from typing import Annotated, Any
 from fastapi import Depends, FastAPI, Query, Request
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import Response
-from pydantic import PositiveInt
+from pydantic import PositiveInt, ValidationError
 from pydantic_core import to_json
+from starlette.exceptions import HTTPException
 
 from sapwood import serving
 from sapwood.config.load import load_config
@@ -18,6 +19,8 @@ from sapwood.curate.shaping import Experiences, Shaper
 from sapwood.curate.tasks import run_task_pipeline
 from sapwood.errors import ConfigError, InputError, SapwoodError
 
+MOST_PIPELINES = 64
+"""A run that is killed never unloads its own. One that is alive loads it again."""
 ConfigPath = Annotated[str, Query(alias="configPath")]
 
 
@@ -32,12 +35,20 @@ def serve(root: Path, host: str = "127.0.0.1", port: int = 5005, token: str | No
     serving.serve(create_app(root), host, port, token)
 
 
+async def _read_group(request: Request) -> Experiences:
+    try:
+        return Experiences.model_validate_json(await request.body())
+    except ValidationError as error:
+        raise RequestValidationError(error.errors(include_input=False)) from None
+
+
 class Processor:
     def __init__(self, root: Path) -> None:
         self._root = root.resolve()
         if not self._root.is_dir():
             raise ConfigError(f"{root} is not a folder. Name the one that holds the configs.")
         self._shapers: dict[str, Shaper] = {}
+        """The one that was used last comes last."""
         self._lock = threading.Lock()
 
     def root(self) -> Response:
@@ -58,11 +69,14 @@ class Processor:
                 shaper.start()
                 self._stop([name])
                 self._shapers[name] = shaper
+                self._stop(list(self._shapers)[:-MOST_PIPELINES])
         return _reply("The experience pipeline is ready.", warnings=shaper.warnings)
 
-    def experiences(self, group: Experiences, name: str = "") -> Response:
-        if not (shaper := self._shapers.get(name)):
-            raise Refusal(410, "No such experience pipeline is running. Start it with experience_pipeline.")
+    def experiences(self, group: Annotated[Experiences, Depends(_read_group)], name: str = "") -> Response:
+        with self._lock:
+            if not (shaper := self._shapers.pop(name, None)):
+                raise Refusal(410, "No such experience pipeline is running. Start it with experience_pipeline.")
+            self._shapers[name] = shaper
         return _reply("Done.", verdicts=shaper.judge(group))
 
     def stop_all(self, name: str | None = None) -> Response:
@@ -92,7 +106,7 @@ def create_app(root: Path) -> FastAPI:
     for route in (processor.root, processor.task_pipeline, processor.experience_pipeline, processor.stop_all):
         app.get(f"{PREFIX}/{route.__name__}")(route)
     app.post(f"{PREFIX}/experiences")(processor.experiences)
-    for kind in (SapwoodError, RequestValidationError, Exception):
+    for kind in (SapwoodError, RequestValidationError, HTTPException, Exception):
         app.add_exception_handler(kind, _failure)
     return app
 
@@ -106,7 +120,9 @@ async def _refuse_browsers(request: Request) -> None:
 
 async def _failure(request: Request, error: Exception) -> Response:
     if isinstance(error, RequestValidationError):
-        error = InputError(*(f"{detail['loc'][-1]}: {detail['msg']}." for detail in error.errors()))
+        error = InputError(*(f"{('body', *detail['loc'])[-1]}: {detail['msg']}." for detail in error.errors()))
+    if isinstance(error, HTTPException):
+        error = Refusal(error.status_code, error.detail)
     if not isinstance(error, SapwoodError):
         return _reply(f"{type(error).__name__}: {error}", return_code=1, status=500)
     status = getattr(error, "status", 400 if isinstance(error, InputError) else 500)

@@ -3,9 +3,9 @@
 import math
 import operator
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from sapwood.config.curate import ShapingRule
 from sapwood.config.schema import Config
@@ -18,6 +18,7 @@ from sapwood.errors import ConfigError, RunError, suggestion
 from sapwood.records import Origin, Record
 
 RECIPE_FILE = "experience_recipe.yaml"
+MOST_REPLIES = 65_536
 OPERATIONS = {"ADD": operator.add, "SUB": operator.sub, "MUL": operator.mul, "DIV": operator.truediv}
 
 
@@ -27,8 +28,14 @@ class Experiences(Record):
     origin: Origin
     columns: dict[str, Any]
     prompt_text: str
-    responses: list[str]
-    rewards: list[float]
+    responses: Annotated[list[str], Field(max_length=MOST_REPLIES, fail_fast=True)]
+    rewards: Annotated[list[float], Field(max_length=MOST_REPLIES, fail_fast=True)]
+
+    @model_validator(mode="after")
+    def _one_reward_a_reply(self) -> Self:
+        if len(self.responses) != len(self.rewards):
+            raise ValueError("give one reward for each response")
+        return self
 
 
 class Verdict(Record):

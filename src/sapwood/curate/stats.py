@@ -12,10 +12,11 @@ import numpy as np
 from sapwood.curate.report import Spread
 
 HISTOGRAM_BINS = 20
+_NUMBERS = (float, int, Real)  # The abstract class is slow to check, so it comes last.
 
 
 def is_number(value: Any) -> bool:
-    return isinstance(value, float | int | Real) and math.isfinite(value)
+    return isinstance(value, _NUMBERS) and math.isfinite(value)
 
 
 class StatColumns:
