@@ -108,13 +108,15 @@ def run(train, task, seed, to_the_target):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", default=list(TASKS))
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=3, help="races to the target; with 0, rates alone")
     arguments = parser.parse_args()
     for train in (sapwood, sb3):
         train(Recall, "lstm", 0, 1)  # the first run pays for torch's late imports
     for task in arguments.tasks:
         ours, theirs = (SPEED_STEPS / run(train, task, 0, to_the_target=False)[1] for train in (sapwood, sb3))
         print(f"{task}: {ours:,.0f} against {theirs:,.0f} steps/s, {ours / theirs:.1f}x", flush=True)
+        if not arguments.seeds:
+            continue
         totals = {sapwood: 0.0, sb3: 0.0}
         for seed, train in product(range(arguments.seeds), totals):
             race, seconds = run(train, task, seed, to_the_target=True)
