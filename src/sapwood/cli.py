@@ -37,6 +37,23 @@ class Layout(StrEnum):
     preference = "preference"
 
 
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"sapwood {version('sapwood')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def _trainer(arguments: list[str] | None, path: Path | None) -> "Trainer":
     from sapwood.config.load import load_config
 
