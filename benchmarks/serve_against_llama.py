@@ -1,12 +1,14 @@
-"""64 clients at once on `sapwood serve model` and on llama.cpp's server, with the same weights and precision.
+"""Clients on `sapwood serve model` and on llama.cpp's server, with the same weights and precision.
 
-Needs `pip install gguf`, and llama.cpp (`micromamba create -p DIR -c conda-forge 'llama.cpp=*=cpu*'`).
+Needs `pip install gguf`, and a `llama-server` that was built for this processor (`-DGGML_NATIVE=ON`). A portable build,
+such as conda-forge's, may have only SSE3 kernels. The `system_info` line that this prints shows which it has.
 """
 
 import argparse
 import asyncio
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -18,11 +20,15 @@ from pathlib import Path
 from statistics import median
 
 import gguf
+import httpx
 import openai
 import psutil
 from huggingface_hub import hf_hub_download
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LLAMA_OPTIONS = "-fa on --cache-ram 0"
+PROMPT_ROOM = 224
+LEAST_QUESTIONS = 6
 GGUF_TYPES = {"bf16": gguf.GGMLQuantizationType.BF16, "fp32": gguf.GGMLQuantizationType.F32}
 
 
@@ -71,12 +77,11 @@ def write_gguf(path: Path, precision: str) -> None:
 
 
 @contextmanager
-def running(command: list[str]) -> Iterator[tuple[str, psutil.Process]]:
+def running(command: list[str], log: Path) -> Iterator[tuple[str, psutil.Process]]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/v1"
-    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    with subprocess.Popen([*command, "--host", "127.0.0.1", "--port", str(port)], **quiet) as server:
+    url, command = f"http://127.0.0.1:{port}/v1", [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output) as server:
         try:
             client = openai.OpenAI(base_url=url, api_key="unused", max_retries=0)
             while server.poll() is None:
@@ -86,32 +91,39 @@ def running(command: list[str]) -> Iterator[tuple[str, psutil.Process]]:
                     print(f"  warm-up: {reply.choices[0].message.content!r}")
                     break
                 time.sleep(0.2)
+            else:
+                sys.exit(log.read_text()[-3000:])
+            for kernels in re.findall("system_info.*", log.read_text()):
+                print(f"  {kernels}")
             yield url, psutil.Process(server.pid)
         finally:
             server.kill()
 
 
-async def load(url: str, questions: list[str], tokens: int, stream: bool) -> str:
-    """Every client asks one question, all at the same moment."""
+async def load(url: str, questions: list[str], clients: int, tokens: int, stream: bool) -> str:
+    """The clients start at the same moment, and each asks its share of the questions in turn."""
     # llama.cpp cuts the distribution by default.
-    settings = {"model": "", "max_tokens": tokens, "temperature": 1, "top_p": 1, "extra_body": {"top_k": 0, "min_p": 0}}
+    settings = {"model": "", "max_tokens": tokens, "temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0}
+    settings |= {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+    waits, usages = [], []
 
-    async def ask(seed: int, question: str) -> tuple[float, openai.types.CompletionUsage]:
-        asked = {"messages": [{"role": "user", "content": question}], "seed": seed, **settings}
-        if stream:
-            chunks = await client.chat.completions.create(stream=True, stream_options={"include_usage": True}, **asked)
-            reply = [chunk async for chunk in chunks][-1]
-        else:
-            reply = await client.chat.completions.create(**asked)
-        return time.perf_counter() - start, reply.usage
+    # The openai package would take a good part of the servers' cores to parse the chunks.
+    async def ask(first: int) -> None:
+        for seed in range(first, len(questions), clients):
+            asked = time.perf_counter()
+            body = {"messages": [{"role": "user", "content": questions[seed]}], "seed": seed, **settings}
+            text = (await http.post(f"{url}/chat/completions", json=body)).raise_for_status().text
+            usages.append(json.loads(text.split("\ndata: ")[-2] if stream else text)["usage"])
+            waits.append(time.perf_counter() - asked)
 
-    async with openai.AsyncOpenAI(base_url=url, api_key="unused", max_retries=0) as client:
+    async with httpx.AsyncClient(timeout=None, limits=httpx.Limits(max_keepalive_connections=0)) as http:
         start = time.perf_counter()
-        times, usages = zip(*await asyncio.gather(*map(ask, range(len(questions)), questions)))
-    read, written = sum(u.prompt_tokens for u in usages), sum(u.completion_tokens for u in usages)
+        await asyncio.gather(*map(ask, range(clients)))
+        seconds = time.perf_counter() - start
+    read, written = (sum(usage[kind] for usage in usages) for kind in ("prompt_tokens", "completion_tokens"))
     return (
-        f"{written / max(times):.0f} reply tokens/s ({read} read and {written} written in {max(times):.1f} s, "
-        f"median wait {median(times):.1f} s)"
+        f"{written / seconds:.0f} reply tokens/s ({read} read and {written} written in {seconds:.1f} s, "
+        f"median wait {median(waits):.2f} s)"
     )
 
 
@@ -119,28 +131,36 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_server", help="the path of llama-server")
     parser.add_argument("questions", type=Path, help="GSM8K's test.jsonl")
-    parser.add_argument("--precision", choices=GGUF_TYPES, default="fp32")
-    parser.add_argument("--clients", type=int, default=64)
+    parser.add_argument("--precision", choices=GGUF_TYPES, default="bf16")
+    parser.add_argument("--clients", type=int, nargs="+", default=[1, 64])
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--only", choices=["sapwood", "llama.cpp"])
+    parser.add_argument("--llama-options", default=LLAMA_OPTIONS, help="by default: %(default)s")
     options = parser.parse_args()
     questions = [json.loads(line)["question"] for line in options.questions.read_text().splitlines()]
-    clients, threads = options.clients, os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))
+    threads = os.environ.get("OMP_NUM_THREADS") or len(os.sched_getaffinity(0))
 
     with tempfile.TemporaryDirectory() as scratch:
-        write_gguf(weights := Path(scratch, "model.gguf"), options.precision)
-        llama = f"--offline --no-ui -fa on -t {threads} -np {clients} -c {clients * 512} --threads-http {clients + 4}"
-        commands = {
-            "sapwood": [sys.executable, "-m", "sapwood", "serve", "model", MODEL, f"precision={options.precision}"],
-            "llama.cpp": [options.llama_server, "-m", str(weights), *llama.split()],
-        }
-        for name in [options.only] if options.only else commands:
-            print(name)
-            with running(commands[name]) as (url, server):
-                for stream in (False, True):  # With new questions each, so that no cache knows them.
-                    figures = asyncio.run(load(url, questions[stream * clients :][:clients], options.tokens, stream))
-                    print(f"  {'streamed' if stream else 'whole'}: {figures}", flush=True)
-                print(f"  memory: {server.memory_info().rss / 2**30:.1f} GiB")
+        weights = Path(scratch, "model.gguf")
+        if options.only != "sapwood":
+            write_gguf(weights, options.precision)
+        sapwood = [sys.executable, "-m", "sapwood", "serve", "model", MODEL, f"precision={options.precision}"]
+        for clients in options.clients:
+            context = clients * (PROMPT_ROOM + options.tokens)
+            sizes = f"-t {threads} -np {clients} -c {context} --threads-http {clients + 4} {options.llama_options}"
+            llama = [options.llama_server, "-m", str(weights), "--offline", "--no-ui", *sizes.split()]
+            count = max(clients, LEAST_QUESTIONS)
+            for name, command in {"sapwood": sapwood, "llama.cpp": llama}.items():
+                if options.only not in (None, name):
+                    continue
+                print(f"{name}, {clients} at a time")
+                with running(command, Path(scratch, "log")) as (url, server):
+                    for stream in (False, True):  # With new questions each, so that no cache knows them.
+                        asked, before = questions[stream * count :][:count], sum(server.cpu_times()[:2])
+                        figures = asyncio.run(load(url, asked, clients, options.tokens, stream))
+                        cpu = sum(server.cpu_times()[:2]) - before
+                        print(f"  {'streamed' if stream else 'whole'}: {figures}, {cpu:.1f} s of CPU", flush=True)
+                    print(f"  memory: {server.memory_info().rss / 2**30:.1f} GiB")
 
 
 if __name__ == "__main__":
