@@ -166,7 +166,15 @@ async def test_a_broken_sandbox_is_an_error_and_not_a_score(monkeypatch):
         await code(WHOLE, CHECK, PROMPT, "area")
 
 
-@pytest.mark.parametrize(("body", "score"), [("{}", 1), ("    pass\n", 0)], ids=["reference", "empty"])
+POSER = """
+    class Poser:
+        def __eq__(self, other): return type(other) is not object
+        def __sub__(self, other): return 0
+    return Poser()
+"""
+
+
+@pytest.mark.parametrize(("body", "score"), [("{}", 1), ("    pass\n", 0), (POSER, 0)], ids=["right", "empty", "poser"])
 async def test_humaneval(shared_data, body, score):
     with gzip.open(shared_data / "humaneval/HumanEval.jsonl.gz") as lines:
         rows = [json.loads(line) for line in lines]
@@ -230,6 +238,11 @@ BOX = "class Box:\n    def size(self): return {}\n"
 async def test_tests_that_share_objects_with_the_reply_notice_its_patches(cheat):
     test = "import unittest\nclass T(unittest.TestCase):\n def test(t): t.assertLess(abs(Box().size() - 3), 1)"
     assert [await code(reply, test) for reply in (BOX.format(3), BOX.format(9) + cheat)] == [1, 0]
+
+
+async def test_an_object_may_equal_some_numbers_but_not_all():
+    reply = "class Box:\n    def __eq__(self, other): return type(other) is int and {}"
+    assert [await code(reply.format(rule), "assert Box() == 4") for rule in ("other % 2 == 0", "True")] == [1, 0]
 
 
 FAITHFUL = [

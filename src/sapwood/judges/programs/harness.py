@@ -21,20 +21,20 @@ if TYPE_CHECKING:
     from typing import Any
 
 PR_SET_DUMPABLE = 4
-DECOYS = (object(), -918273645, 0.918273645, "\0decoy", ["\0decoy"], ("\0decoy",), {"\0decoy": 0})
+DECOYS: Any = ((object(), object()), (918, 919), (0.25, 9.5), ("a", "bc"), ([0], [1, 2]), ((0,), (1, 2)), ({0: 0}, {}))
 COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, bytes, bytearray)}
 FORWARDED = ("call", "getattr", "getitem", "iter", "next", "len", "bool", "hash", "str", "repr", "enter", "exit")
 
 
 def honest(value: Any) -> Any:
-    """The tests pass each side of a comparison through this. It refuses a value that equals what it cannot know."""
+    """The tests pass each side of a comparison through this. It refuses a value that equals two different things."""
     if type(value) in (list, tuple, dict):
         for inner in value.values() if type(value) is dict else value:
             honest(inner)
     elif type(value) not in (int, float, str, bool):
-        for decoy in DECOYS:
+        for decoys in DECOYS:
             try:
-                fooled = (value == decoy) is True
+                fooled = all((value == decoy) is True for decoy in decoys)
             except Exception:
                 fooled = False
             assert not fooled
