@@ -108,6 +108,9 @@ class LanguageModel:
             found = self.hidden_states(probe.tokens, probe.positions, probe)[6:9]
             if self._has_window() and not probe.saw_window:
                 raise UnsupportedAttention("it applies its sliding window through a mask")
+            # In bf16 the comparison below is too coarse to notice a little state that leaks from branch to branch.
+            if len(probe.keys_values) < self.config.num_hidden_layers or getattr(self.network, "_is_stateful", False):
+                raise UnsupportedAttention("some of its layers are not attention")
             if self._differ(found, expected) or not found.isfinite().all():
                 raise UnsupportedAttention("a trial tree did not give what its rows give")
         except UnsupportedAttention as reason:

@@ -20,13 +20,14 @@ def load_network(config: Config, dtype: torch.dtype) -> Any:
     """On the CPU. Only safetensors are read, because a pickle can run code."""
     # An index or a config can name a pickle despite `use_safetensors`. Transformers calls this before it loads one.
     with reading_model(config.model), patch("transformers.modeling_utils.check_torch_load_is_safe", _refuse_pickle):
-        network, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             str(config.model),
             dtype=dtype,
             use_safetensors=True,
             trust_remote_code=config.trust_remote_code,
             output_loading_info=True,
         )
+    network, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise ConfigError(
             f"model: {config.model} lacks {len(missing)} of the weights of a {type(network).__name__}, such as "
