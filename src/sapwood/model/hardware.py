@@ -47,6 +47,13 @@ def wait_for(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
+def dismiss_helper_threads() -> None:
+    """End this thread's OpenMP team. While a process has two, the helpers of both sleep between operations."""
+    soft = 1
+    if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
+        pause(soft)
+
+
 def return_freed_memory() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from sapwood.config.schema import Config
 from sapwood.errors import RunError
 from sapwood.model.codec import Codec
+from sapwood.model.hardware import dismiss_helper_threads
 from sapwood.model.language_model import LanguageModel
 from sapwood.model.loading import load_model
 from sapwood.sampling.engine import Engine
@@ -22,6 +23,8 @@ class Compute:
     """The one thread that runs the model, which leaves the event loop free for judges and tools."""
 
     def __init__(self, inline: bool = False) -> None:
+        if not inline:
+            dismiss_helper_threads()
         self._thread = None if inline else ThreadPoolExecutor(1, "sapwood-model")
 
     async def __call__(self, work: Callable[..., Result], *arguments: Any) -> Result:
