@@ -268,6 +268,23 @@ def test_tokens_follow_their_probabilities_and_logprobs_ignore_truncation(sampli
     assert logprobs[tokens.index(2)] == pytest.approx(torch.tensor(0.5).log().item())
 
 
+@pytest.mark.parametrize("vocabulary", [5, 128, 1000])
+def test_choosing_by_blocks_equals_one_running_sum_and_never_takes_a_weight_of_zero(vocabulary):
+    torch.manual_seed(0)
+    weights = torch.rand(2000, vocabulary) * (torch.rand(2000, vocabulary) < 0.3)
+    weights[:, 2], weights[::2, 100:700] = 0.1, 0
+    uniforms = torch.cat([torch.zeros(10), torch.full((10,), 1 - 2**-24), torch.rand(1980)])
+    sums = weights.double().cumsum(-1)
+    chosen = choice._invert(weights, uniforms)
+    assert chosen.equal(torch.searchsorted(sums, (1 - uniforms[:, None]) * sums[:, -1:]))
+    assert weights.gather(1, chosen).all()
+
+
+def test_logits_that_are_not_numbers_stop_the_run():
+    with pytest.raises(RunError, match="not finite"):
+        choice.choose_tokens(torch.full((2, 300), torch.nan), Sampling(1), torch.zeros(2))
+
+
 def test_a_paused_reply_goes_on_as_it_would_have():
     async def main():
         sampler, request = LocalSampler(engine_for(ends=()), Compute(inline=True)), Request((1, 2, 3), Sampling(30), 9)

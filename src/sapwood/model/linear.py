@@ -5,20 +5,28 @@ for small batches and has any LoRA adapter folded in. In fp32, training uses one
 processors it is twice as fast as the default library.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import silu
 from transformers.pytorch_utils import Conv1D
 
 # Below this many weights, a product takes less time than oneDNN needs to set it up.
 SMALLEST_WEIGHT = 2**16
 
+Packed = tuple[Tensor, Tensor | None]
+"""A weight and its bias."""
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, activation: str = "none") -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, activation, [], "")
+
+
+def _combined_product(inputs: Tensor, other: Tensor, weight: Tensor, bias: Tensor | None, operation: str) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.binary(inputs, other, weight, bias, operation)
 
 
 class _Linear(torch.autograd.Function):
@@ -46,34 +54,46 @@ class Linears:
         self.device: torch.device = network.device
         usable = self.device.type == "cpu" and torch.backends.mkldnn.is_available()
         usable = usable and (network.dtype != torch.bfloat16 or torch.ops.mkldnn._is_mkldnn_bf16_supported())
-        self._packed: dict[tuple[nn.Module, ...], tuple[Tensor, Tensor | None]] = {}
+        self._packed: dict[tuple[nn.Module, ...], Packed] = {}
         self._taken = set(filter(_is_large_linear, network.modules())) if usable else set()
         for layer in self._taken:
-            layer.forward = partial(self._forward, (layer,))
+            layer.forward = partial(self._forward, layer)
 
-    def joined(self, *layers: nn.Module) -> Callable[[Tensor], Tensor]:
-        """Layers that read the same input as one, with their outputs side by side."""
-        if layers[0] in self._taken:
-            return partial(self._forward, layers)
-        return lambda inputs: torch.cat([layer(inputs) for layer in layers], -1)
+    def joined(self, layers: tuple[nn.Module, ...], inputs: Tensor) -> Tensor:
+        """The layers' outputs side by side."""
+        if packed := self._packed_weights(layers):
+            return _product(inputs, *packed)
+        return torch.cat([layer(inputs) for layer in layers], -1)
+
+    def added(self, layer: nn.Module, inputs: Tensor, residual: Tensor) -> Tensor:
+        if packed := self._packed_weights((layer,)):
+            return _combined_product(inputs, residual, *packed, "add")
+        return residual + layer(inputs)
+
+    def gated(self, gate: nn.Module, up: nn.Module, inputs: Tensor) -> Tensor:
+        if (gate_weights := self._packed_weights((gate,))) and (up_weights := self._packed_weights((up,))):
+            return _combined_product(inputs, _product(inputs, *gate_weights, "swish"), *up_weights, "mul")
+        return silu(gate(inputs)) * up(inputs)
 
     def drop_packed_weights(self) -> None:
         self._packed.clear()
 
-    def _forward(self, layers: tuple[Any, ...], inputs: Tensor) -> Tensor:
-        if torch.is_inference_mode_enabled():
-            if layers not in self._packed:
-                self._packed[layers] = _pack(layers)
-            return _product(inputs, *self._packed[layers])
-        if len(layers) > 1:
-            return torch.cat([layer(inputs) for layer in layers], -1)
-        (layer,) = layers
+    def _forward(self, layer: Any, inputs: Tensor) -> Tensor:
+        if packed := self._packed_weights((layer,)):
+            return _product(inputs, *packed)
         if inputs.dtype == torch.float32 and type(layer) is nn.Linear:
             return _Linear.apply(inputs, layer.weight, layer.bias)
         return type(layer).forward(layer, inputs)
 
+    def _packed_weights(self, layers: tuple[nn.Module, ...]) -> Packed | None:
+        if layers[0] not in self._taken or not torch.is_inference_mode_enabled():
+            return None
+        if layers not in self._packed:
+            self._packed[layers] = _pack(layers)
+        return self._packed[layers]
 
-def _pack(layers: Sequence[Any]) -> tuple[Tensor, Tensor | None]:
+
+def _pack(layers: Sequence[Any]) -> Packed:
     weights, biases = [], []
     for layer in layers:
         base = getattr(layer, "base_layer", layer)

@@ -6,7 +6,7 @@ A small model's time goes as much to starting operations as to arithmetic. Other
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from sapwood.model.attention import LayerOptions, Layout, attend
@@ -15,10 +15,10 @@ from sapwood.model.linear import Linears
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
 
-def shorten_layers(network: nn.Module, linears: Linears) -> bool:
+def shorten_layers(network: Any, linears: Linears) -> bool:
     """Whether the network has such layers. A subclass, or remote code, may differ from them and is left alone."""
     modules = {f"transformers.models.{family}.modeling_{family}" for family in FAMILIES}
-    if type(network).__module__ not in modules:
+    if type(network).__module__ not in modules or network.config.hidden_act != "silu":
         return False
     for layer in network.modules():
         if type(layer).__name__.endswith("DecoderLayer"):
@@ -30,9 +30,9 @@ class ShortLayer:
     """Stands in for one layer's `forward`."""
 
     def __init__(self, layer: Any, linears: Linears) -> None:
-        self.layer, self.attention, self.mlp = layer, layer.self_attn, layer.mlp
+        self.layer, self.attention, self.mlp, self.linears = layer, layer.self_attn, layer.mlp, linears
         attention, config = self.attention, self.attention.config
-        self.project = linears.joined(attention.q_proj, attention.k_proj, attention.v_proj)
+        self.projections = attention.q_proj, attention.k_proj, attention.v_proj
         self.heads = [config.num_attention_heads, config.num_key_value_heads]
         self.head_norms = [attention.q_norm, attention.k_norm] if hasattr(attention, "q_norm") else []
         window_owner = config if config.model_type == "mistral" else attention
@@ -41,20 +41,20 @@ class ShortLayer:
         self.signs = self.signs.repeat_interleave(attention.head_dim // 2)
 
     def __call__(self, hidden_states: Tensor, *, tree_layout: Layout | None = None, **given: Any) -> Tensor:
-        layer, attention, mlp = self.layer, self.attention, self.mlp
+        layer, attention, mlp, linears = self.layer, self.attention, self.mlp, self.linears
         if tree_layout is None:
             return type(layer).forward(layer, hidden_states, **given)
         tokens, size = hidden_states.shape[1], attention.head_dim
-        projected = self.project(_normalise(hidden_states, layer.input_layernorm)).view(tokens, -1, size)
-        both, value = projected.split_with_sizes([sum(self.heads), self.heads[1]], 1)
+        projected = linears.joined(self.projections, _normalise(hidden_states, layer.input_layernorm))
+        both, value = projected.view(tokens, -1, size).split_with_sizes([sum(self.heads), self.heads[1]], 1)
         if self.head_norms:
             both = torch.cat(list(map(_normalise, both.split_with_sizes(self.heads, 1), self.head_norms)), 1)
         cos, sin = (part.view(tokens, 1, size) for part in given["position_embeddings"])
         query, key = (both * cos).addcmul_(both.roll(size // 2, -1), sin * self.signs).split_with_sizes(self.heads, 1)
         attended = attend(attention, query, key, value, attention.scaling, tree_layout, self.options)
-        hidden_states = hidden_states + attention.o_proj(attended.reshape(1, tokens, -1))
-        inner = _normalise(hidden_states, layer.post_attention_layernorm)
-        return hidden_states + mlp.down_proj(mlp.act_fn(mlp.gate_proj(inner)) * mlp.up_proj(inner))
+        hidden_states = linears.added(attention.o_proj, attended.reshape(1, tokens, -1), hidden_states)
+        inner = linears.gated(mlp.gate_proj, mlp.up_proj, _normalise(hidden_states, layer.post_attention_layernorm))
+        return linears.added(mlp.down_proj, inner, hidden_states)
 
 
 def _normalise(inputs: Tensor, norm: Any) -> Tensor:

@@ -2,12 +2,15 @@
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sapwood.errors import RunError
 from sapwood.sampling.request import Sampling
 
 # Top-p nearly always lies within this many tokens, which saves sorting the vocabulary.
 SHORTLIST = 1024
+# A running sum is slow, so a block of this many tokens is chosen first, and then a token in it.
+BLOCK = 128
 
 
 def choose_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple[list[int], list[float]]:
@@ -30,10 +33,21 @@ def choose_tokens(logits: Tensor, sampling: Sampling, uniforms: Tensor) -> tuple
 
 def _invert(weights: Tensor, uniforms: Tensor) -> Tensor:
     """The index at which each row's cumulative share first reaches 1 - its uniform. It never has weight 0."""
+    size = weights.shape[1]
+    blocks = (pad(weights, (0, -size % BLOCK)) if size % BLOCK else weights).unflatten(1, (-1, BLOCK))
+    block, share = _find(blocks.sum(-1), 1 - uniforms[:, None])
+    within, _ = _find(blocks.take_along_dim(block[..., None], 1)[:, 0], share)
+    return (block * BLOCK + within).clamp_(max=size - 1)  # Weights that are NaN lead past the end.
+
+
+def _find(weights: Tensor, share: Tensor) -> tuple[Tensor, Tensor]:
+    """The index that `share`, which is in (0, 1], falls in, and how far into that index's weight it falls."""
     # A GPU adds in parallel, which in fp32 lets the sum rise across a weight of 0.
-    cumulative = weights.cumsum(-1, dtype=None if weights.is_cpu else torch.float64)
-    thresholds = (1 - uniforms[:, None]) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, thresholds).clamp_(max=weights.shape[1] - 1)
+    sums = pad(weights, (1, 0)).cumsum(-1, dtype=torch.float64)
+    point = share * sums[:, -1:]
+    end = torch.searchsorted(sums, point).clamp_(1, weights.shape[1])
+    before = sums.gather(1, end - 1)
+    return end - 1, (point - before) / (sums.gather(1, end) - before)
 
 
 def _likeliest(probabilities: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ from sapwood.sampling.row import Batch, Row
 from sapwood.sampling.tree_batch import TreeBatch
 
 MOST_ROWS = {"cpu": 128, "cuda": 1024}
-BYTES_TO_CHOOSE = 14  # For each row and each token of the vocabulary: a logit, a probability and a running sum.
+BYTES_TO_CHOOSE = 10  # For each row and each token of the vocabulary: a logit, its copy in fp32 and a probability.
 
 
 class Engine:
