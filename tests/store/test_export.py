@@ -66,6 +66,14 @@ def test_the_best_replies_and_the_pairs_load_as_training_data(run, suffix):
     assert pairs == [("best é", "worst"), ("Fixed a.py.", "Fixed b.py.")]
 
 
+@pytest.mark.parametrize("layout", ["sft", "preference"])
+def test_an_unfinished_group_is_no_training_data(tmp_path, layout):
+    with RunStore(tmp_path / "run.db") as store:
+        store.save(stored.group(id, state=state) for id, state in enumerate(["running", "paused", "returned"]))
+    export(tmp_path, tmp_path / "data.jsonl", layout)
+    assert [row["row"] for row in read(tmp_path / "data.jsonl")] == [3]
+
+
 def test_more_rows_than_fit_in_one_piece(tmp_path):
     with RunStore(tmp_path / "run.db") as store:
         store.save([stored.group(id) for id in range(600)])

@@ -25,6 +25,7 @@ def branch(group, item):
 
 def retry(group, item):
     item.rollout, item.agent, item.retry_times = Rollout(leaf=group.prompt), AgentTrace(), item.retry_times + 1
+    item.extra.setdefault("failures", []).append("it broke")
 
 
 def score(group, item):
@@ -39,8 +40,12 @@ def pause(group, item):
     group.state = "paused" if group.state == "running" else "running"
 
 
-def episodes(count):
-    return stored.group(0, [("", None)] * count, state="running")
+def episodes(size):
+    return stored.group(0, [("", None)] * size, state="running")
+
+
+def count(store, table):
+    return store.database.connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
 
 
 @given(st.lists(st.tuples(st.sampled_from([take_turn, take_turn, branch, retry, score, note, pause]), st.integers())))
@@ -51,13 +56,31 @@ def test_a_group_reads_back_as_it_stood_after_every_save(changes):
             change(group, group.items[index % len(group.items)])
             store.save_progress([group])
             assert plain(store.open_groups()) == plain([group])
+            nodes = {node for item in group.items for node in item.rollout.leaf.path()}
+            failures = sum(item.retry_times for item in group.items)
+            assert (count(store, "nodes"), count(store, "events WHERE state = 'attempt failed'")) == (
+                len(nodes),
+                failures,
+            )
         group.state = "returned"
         store.save_progress([group])
         nodes = {node for item in group.items for node in item.rollout.leaf.path()}
         rows = {"nodes": len(nodes), "holds": len(nodes), "replies": len(group.items), "journal": 0}
         rows["words('oak')"] = any(item.agent.turns for item in group.items)
-        for table, count in rows.items():
-            assert store.database.connection.execute(f"SELECT count(*) FROM {table}").fetchone() == (count,), table
+        assert {table: count(store, table) for table in rows} == rows
+
+
+def test_pruning_by_another_process_spares_what_only_the_journal_names(tmp_path):
+    old, group = stored.group(1, state="consumed"), episodes(6)
+    with RunStore(tmp_path / "run.db") as explorer, RunStore(tmp_path / "run.db") as trainer:
+        explorer.save_progress([old, group])
+        for item, earlier in zip(group.items, old.items):
+            item.rollout.leaf = earlier.rollout.leaf  # The first is held when it is pruned, and the second is not.
+            take_turn(group, item)
+            explorer.save_progress([group])
+            trainer.prune(9)
+        assert count(trainer, "journal") == 2
+        assert plain([found for found, _ in trainer.history()]) == plain([group])
 
 
 def test_what_is_written_grows_no_faster_than_the_episodes(monkeypatch):

@@ -84,7 +84,8 @@ def _best_and_worst(group: Group) -> Iterator[tuple[Item, Item]]:
     kept = (item for item in group.items if item.rollout.finished and not item.filtered)
     scored = [item for item in kept if plain(item.reward) is not None]
     whole = [item for item in scored if item.rollout.finish_reason == "stop"]
-    if whole and group.split == "train":
+    # An unfinished group may yet get a better reply, and the experience pipeline has not seen it.
+    if whole and group.split == "train" and group.state not in ("running", "paused"):
         yield max(whole, key=_reward), min(scored, key=_reward)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from sapwood.records import AgentTrace, Group, GroupState, Item
+from sapwood.records import AgentTrace, Group, Item
 from sapwood.store.encoding import dumps
 from sapwood.store.writing import Writer, ends_of
 
@@ -28,10 +28,16 @@ class _Mark(NamedTuple):
 class _Saved:
     group: Group
     key: int
-    state: GroupState
+    course: list[Any]
     marks: dict[int, _Mark]
     room: int
     """Entries until it is written whole again, for the viewer's lists. That is when it has doubled."""
+
+
+def _course(group: Group) -> list[Any]:
+    """A change in this is no mere addition: it is an event to log, and a failed attempt leaves nodes to free."""
+    setbacks = ((item.uid.observation_id, item.retry_times, item.left_out) for item in group.items)
+    return [group.state, *(setback for setback in setbacks if any(setback[1:]))]
 
 
 class Journal:
@@ -42,7 +48,7 @@ class Journal:
         whole = []
         for group in groups:
             saved = self._saved.get(group.id)
-            if saved and saved.group is group and saved.state == group.state and saved.room > 0:
+            if saved and saved.group is group and saved.course == _course(group) and saved.room > 0:
                 self._append(writer, saved)
             else:
                 self._saved.pop(group.id, None)
@@ -50,7 +56,7 @@ class Journal:
         for group, key in zip(whole, writer.write(whole) if whole else ()):
             if group.state in ("running", "paused"):
                 marks, size = map(_Mark.of, group.items), sum(1 + len(item.agent.turns) for item in group.items)
-                self._saved[group.id] = _Saved(group, key, group.state, dict(enumerate(marks)), size)
+                self._saved[group.id] = _Saved(group, key, _course(group), dict(enumerate(marks)), size)
 
     def _append(self, writer: Writer, saved: _Saved) -> None:
         for position, item in enumerate(saved.group.items):
