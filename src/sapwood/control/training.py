@@ -203,13 +203,13 @@ class Run:
         checkpoints = Checkpoints(self.config.output / "checkpoints", self.config.train.keep_checkpoints)
         with checkpoints.saving(self.step, asdict(self.progress)) as folder:
             write_policy(folder, self.control, self.policy.arrays())
-            for name, arrays in {"optimizer": nested.to_numpy(self.learner.adam), **self.kept}.items():
+            for name, arrays in {"optimiser": nested.to_numpy(self.learner.adam), **self.kept}.items():
                 save_file(arrays, folder / f"{name}.safetensors")
         self.save_after = perf_counter() + max(SAVE_SECONDS, 50 * (perf_counter() - started))
 
     def _restore(self, checkpoint: Checkpoint) -> None:
         self.step, self.progress = checkpoint.step, Progress(**checkpoint.state)
         load_saved(self.policy, checkpoint.path, "output")
-        self.learner.adam = nested.to_torch(load_file(checkpoint.path / "optimizer.safetensors"), self.policy.device)
+        self.learner.adam = nested.to_torch(load_file(checkpoint.path / "optimiser.safetensors"), self.policy.device)
         files = {name: checkpoint.path / f"{name}.safetensors" for name in ("reference", "best")}
         self.kept = {name: load_file(file) for name, file in files.items() if file.exists()}
