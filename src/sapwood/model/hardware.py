@@ -1,6 +1,7 @@
 """Choosing the device and the precision, and reading how much memory is free."""
 
 import ctypes
+import multiprocessing
 import platform
 
 import psutil
@@ -49,6 +50,8 @@ def wait_for(device: torch.device) -> None:
 
 def dismiss_helper_threads() -> None:
     """End this thread's OpenMP team. While a process has two, the helpers of both sleep between operations."""
+    if multiprocessing.parent_process():
+        return  # A forked child inherits the team without its threads, and would wait for them forever.
     soft = 1
     if pause := getattr(ctypes.CDLL(torch._C.__file__), "omp_pause_resource_all", None):
         pause(soft)
