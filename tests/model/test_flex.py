@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._inductor.exc import TritonMissing
 from torch.nn.attention import flex_attention
 
 import flat
@@ -123,12 +124,16 @@ def test_prefill_is_compiled_too_when_torchs_limit_is_used_up(compilations):
     assert compilations.frame_count == 2
 
 
-def test_a_missing_compiler_is_named(compilations):
+@pytest.mark.parametrize(
+    ("cause", "named"),
+    [(RuntimeError("Failed to find C compiler."), "find C compiler"), (TritonMissing(None), "working triton")],
+)
+def test_a_missing_compiler_is_named(cause, named, compilations):
     def fail(*_):
-        raise RuntimeError("Failed to find C compiler.")
+        raise cause
 
     compilations.backend = fail
-    with pytest.raises(RunError, match=r"(?s)Failed to find C compiler.*Install those"):
+    with pytest.raises(RunError, match=rf"(?s){named}.*Install those"):
         error_of_a_pass(0, LayerOptions(None, None), CPU)
 
 

@@ -69,9 +69,9 @@ class FlexTree:
         try:
             with torch._dynamo.config.patch(recompile_limit=MOST_VARIANTS):
                 output = _compiled()(*inputs, sight, tables, options.softcap)
-        except torch._dynamo.exc.BackendCompilerFailed as error:
+        except torch._dynamo.exc.ShortenTraceback as error:  # A failed compiler, no Triton, or too old a GPU.
             raise RunError(
-                f"Attention could not be compiled for this GPU: {error.inner_exception}\n"
+                f"Attention could not be compiled for this GPU: {getattr(error, 'inner_exception', error)}\n"
                 "It needs Triton, a C compiler and Python's headers. Install those, or set device: cpu."
             ) from error
         return output[0].transpose(0, 1)[: len(query), :, : values.shape[-1]].unflatten(1, query.shape[1:3])
