@@ -73,11 +73,11 @@ def model(family="llama", seed=0, **settings):
     return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
-def with_random_vectors(family):
+def with_random_vectors(family, **settings):
     """Biases start at 0 and the norms' weights at 1, which would hide one that is left out."""
     import torch
 
-    made = model(family)
+    made = model(family, **settings)
     for vector in (parameter for parameter in made.parameters() if parameter.ndim == 1):
         vector.data += 0.3 * torch.randn_like(vector)
     return made

@@ -82,12 +82,16 @@ def test_greedy_equals_generate(family, worth_sharing, monkeypatch):
     assert_logprobs_are_the_models(plain, requests, generations)
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen2", "gpt2"])
-def test_packed_weights_give_the_same_logprobs(family, monkeypatch):
-    monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 1)
+@pytest.mark.parametrize("smallest_weight", [1, 1024, 1025])  # The last two leave some of a layer's weights unpacked.
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {"attention_bias": True, "mlp_bias": True}), ("qwen2", {}), ("qwen3", {"head_dim": 6}), ("gpt2", {})],
+)
+def test_packed_weights_give_the_same_logprobs(family, settings, smallest_weight, monkeypatch):
+    monkeypatch.setattr(linear, "SMALLEST_WEIGHT", smallest_weight)
     requests = branching_requests(4)
-    generations = generate(engine_for(LanguageModel(tiny.with_random_vectors(family))), requests)
-    assert_logprobs_are_the_models(tiny.with_random_vectors(family), requests, generations)
+    generations = generate(engine_for(LanguageModel(tiny.with_random_vectors(family, **settings))), requests)
+    assert_logprobs_are_the_models(tiny.with_random_vectors(family, **settings), requests, generations)
 
 
 def test_batched_products_give_what_sums_of_rows_give(monkeypatch):
@@ -142,6 +146,20 @@ def test_replayed_steps_give_the_same(family, worth_sharing, idle_slots, recordi
     assert_logprobs_are_the_models(plain, requests, generate(engine, requests))
     assert len(recordings) > 1
     assert engine.batch.cache.tokens == engine.batch._own.positions.numel() == 0
+
+
+def test_replies_that_end_among_idle_slots_are_kept_for_a_later_turn(recordings, monkeypatch):
+    monkeypatch.setattr(tree_batch, "WORTH_SHARING", 30)
+    engine, prompt = engine_for(ends=()), tuple(range(30))
+    rows = [Row(Request(prompt, Sampling(length), length, will_continue=True)) for length in (6, 20, 9, 12)]
+    for arrivals in (rows, *[()] * 7):
+        engine.step(arrivals)
+    rows[1].abandoned = True
+    generate(engine, [])
+    assert [len(row.generation.tokens) for row in rows] == [6, 9, 9, 12] and len(recordings) == 1
+    second = [Request((*row.tokens, 5), Sampling(5), 3) for row in rows]
+    assert_logprobs_are_the_models(twins()[1], second, generate(engine, second))
+    assert engine.batch.cache.computed_tokens == 29 + len(rows)
 
 
 def test_rows_that_finish_need_no_new_recording(recordings):
@@ -271,8 +289,9 @@ def test_tokens_follow_their_probabilities_and_logprobs_ignore_truncation(sampli
 @pytest.mark.parametrize("vocabulary", [5, 128, 1000])
 def test_choosing_by_blocks_equals_one_running_sum_and_never_takes_a_weight_of_zero(vocabulary):
     torch.manual_seed(0)
-    weights = torch.rand(2000, vocabulary) * (torch.rand(2000, vocabulary) < 0.3)
-    weights[:, 2], weights[::2, 100:700] = 0.1, 0
+    # Whole numbers, whose sums do not depend on the order in which a processor adds them.
+    weights = torch.randint(1000, (2000, vocabulary)).float() * (torch.rand(2000, vocabulary) < 0.3)
+    weights[:, 2], weights[::2, 100:700] = 100, 0
     uniforms = torch.cat([torch.zeros(10), torch.full((10,), 1 - 2**-24), torch.rand(1980)])
     sums = weights.double().cumsum(-1)
     chosen = choice._invert(weights, uniforms)
