@@ -12,7 +12,6 @@ from safetensors.numpy import load_file, save
 
 from sapwood.config.control import NetworkConfig
 from sapwood.control import nested
-from sapwood.control.dense import acting
 from sapwood.control.networks import BUILT_IN
 from sapwood.control.policy import Arrays, Policy, one_step
 from sapwood.errors import ConfigError
@@ -26,7 +25,6 @@ class Agent:
 
     def __init__(self, policy: Policy, temperature: float = 0.0, seed: int | None = None) -> None:
         self.policy, self.temperature = policy, temperature
-        self._odds = acting(policy)
         self.random = np.random.default_rng(seed)
         self.reset()
 
@@ -54,7 +52,7 @@ class Agent:
     def act(self, observation: Any) -> Any:
         arrays = self.policy.inputs.blank(1)
         self.policy.inputs.write(observation, arrays, 0)
-        odds, self.state = self._odds(one_step(arrays), np.array([[self.first]]), self.state)
+        odds, self.state = self.policy.odds(one_step(arrays), np.array([[self.first]]), self.state)
         self.first = False
         return self.policy.actions.for_envs(self.policy.actions.sample(odds, self.random, self.temperature))[0]
 

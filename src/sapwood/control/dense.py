@@ -1,21 +1,20 @@
-"""A small `mlp` on the CPU, run in NumPy on the policy's own weights, with PPO's gradient written out.
+"""PPO's gradient for a small `mlp` on the CPU, written out in NumPy on the policy's own weights.
 
 At this size torch spends several times longer on dispatch and autograd than on arithmetic. Any other network or loss
-goes through autograd, and so do the tests' twins of what is here.
+goes through autograd, which is also what the tests compare this with.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from sapwood.config.control import ControlConfig
 from sapwood.control.actions import LOG_SQRT_2PI, Categorical, Gaussian
 from sapwood.control.fragments import Window
 from sapwood.control.networks import Network
-from sapwood.control.policy import Arrays, Policy
+from sapwood.control.policy import Policy
 
 Backward = Callable[[np.ndarray, float], np.ndarray]
 """From the loss's gradient for each row's logprob and for its entropy, to that for the features."""
@@ -60,13 +59,10 @@ class CategoricalHead:
     def __init__(self, head: Categorical) -> None:
         self.logits, self.padding = Linear(head.logits), head.padding.numpy()
 
-    def odds(self, features: np.ndarray) -> np.ndarray:
+    def replay(self, features: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, float, Backward]:
         logits = self.logits(features).reshape(-1, *self.padding.shape) + self.padding
         logits -= logits.max(-1, keepdims=True)
-        return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
-
-    def replay(self, features: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, float, Backward]:
-        logprobs = self.odds(features)
+        logprobs = logits - np.log(np.exp(logits).sum(-1, keepdims=True))
         chances, taken = np.exp(logprobs), action[..., None] == np.arange(logprobs.shape[-1])
         entropies = -(chances * logprobs).sum(-1, keepdims=True)
 
@@ -80,11 +76,6 @@ class CategoricalHead:
 class GaussianHead:
     def __init__(self, head: Gaussian) -> None:
         self.head, self.mean, self.log_std = head, Linear(head.mean), head.log_std.detach().numpy()
-
-    def odds(self, features: np.ndarray) -> np.ndarray:
-        normal = np.empty((len(features), 2, len(self.log_std)), np.float32)
-        normal[:, 0], normal[:, 1] = self.mean(features), self.log_std
-        return normal
 
     def replay(self, features: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, float, Backward]:
         std, log_scale = np.exp(self.log_std), (self.log_std + LOG_SQRT_2PI).sum()
@@ -109,19 +100,15 @@ class DensePolicy:
 
     @staticmethod
     def fits(policy: Policy) -> bool:
+        """A subclass of `Network` does not, since it may compute something else."""
         actor = policy.actor
-        return isinstance(actor, Network) and not actor.images and not actor.memory and policy.is_small
-
-    def odds(self, observations: Arrays, first: np.ndarray, state: None) -> tuple[tuple[np.ndarray, ...], None]:
-        """As `Policy.odds`."""
-        features = self.actor(self._flat({name: torch.from_numpy(part) for name, part in observations.items()}))
-        odds = (head.odds(features) for head in self.heads)
-        return tuple(part.reshape(first.shape + part.shape[1:]) for part in odds), None
+        return type(actor) is Network and not actor.images and not actor.memory and policy.is_small
 
     @np.errstate(all="ignore")  # the learner reports a gradient that is not finite
     def backward(self, window: Window, config: ControlConfig) -> dict[str, Any]:
         """As `Learner.backward`, for the clipped loss, the entropy bonus and the plain value loss."""
-        inputs = self._flat(window.observation)
+        parts = self.inputs(window.observation).values()
+        inputs = np.concatenate([part.numpy().reshape(window.first.numel(), -1) for part in parts], 1)
         return self._train_actor(inputs, window, config) | self._train_critic(inputs, window, config)
 
     def _train_actor(self, inputs: np.ndarray, window: Window, config: ControlConfig) -> dict[str, Any]:
@@ -149,15 +136,6 @@ class DensePolicy:
         self.critic.learn(self.value.backward(config.value_coef / len(error) * error))
         value_loss = np.vdot(error, error) / len(error) / 2
         return {"critic_loss": config.value_coef * value_loss, "value_loss": value_loss}
-
-    def _flat(self, observations: dict[str, Tensor]) -> np.ndarray:
-        parts = [part.numpy() for part in self.inputs(observations).values()]
-        return np.concatenate([part.reshape(part.shape[0] * part.shape[1], -1) for part in parts], 1)
-
-
-def acting(policy: Policy) -> Callable[..., tuple[tuple[np.ndarray, ...], Any]]:
-    """`policy.odds`, by the quicker way if there is one."""
-    return DensePolicy(policy).odds if DensePolicy.fits(policy) else policy.odds
 
 
 def _add_gradient(parameter: Any, gradient: np.ndarray) -> None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import cloudpickle
 import torch
-from threadpoolctl import threadpool_limits
 
 from sapwood.config.control import ControlConfig
 from sapwood.control.fragments import Collected, Weights
@@ -67,7 +66,6 @@ def serve(descriptor: int) -> None:
     """Answer calls until told to close, or until the trainer's process is gone."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the trainer, which then closes its workers
     torch.set_num_threads(1)
-    threadpool_limits(1, "blas")
     with Connection(descriptor) as pipe, suppress(EOFError, ConnectionError):
         try:
             worker = RolloutWorker(*pipe.recv())

@@ -9,7 +9,6 @@ import torch
 
 from sapwood.config.control import ControlConfig
 from sapwood.control import nested
-from sapwood.control.dense import acting
 from sapwood.control.environments import Environments, make_env
 from sapwood.control.fragments import Collected, Fragment, FragmentIndex, StepRecord, Weights
 from sapwood.control.policy import Arrays, Policy, one_step
@@ -37,7 +36,6 @@ class RolloutWorker:
         made = [make_env(config) for _ in range(envs)]
         self.length, self.longest_stretch = config.fragment_length, max(1, 4 * config.batch_size // envs)
         self.policy = Policy(made[0].observation_space, made[0].action_space, config).to(device)
-        self.odds = acting(self.policy)
         self.reference: Policy | None = None
         self.envs = Environments(config, made, self.policy.inputs, seed)
         self.random = np.random.default_rng([seed, 1])
@@ -78,7 +76,9 @@ class RolloutWorker:
         envs, actions, taken = self.envs, self.policy.actions, []
         for _ in range(most):
             seen = envs.observations, envs.first, envs.episode
-            odds, self.actor_state = self.odds(one_step(envs.observations), envs.first[:, None], self.actor_state)
+            odds, self.actor_state = self.policy.odds(
+                one_step(envs.observations), envs.first[:, None], self.actor_state
+            )
             odds = tuple(part[:, 0] for part in odds)
             action = actions.sample(odds, self.random)
             outcome = envs.step(actions.for_envs(action))
