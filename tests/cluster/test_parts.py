@@ -6,8 +6,10 @@ import os
 import shutil
 import socket
 import threading
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 
 pytest.importorskip("ray")
@@ -15,12 +17,13 @@ pytest.importorskip("ray")
 import ray
 
 from sapwood import Trainer
-from sapwood.cluster import parcel
+from sapwood.cluster import parcel, workers
 from sapwood.cluster.judges import ClusterPanel
 from sapwood.cluster.parcel import Parcel
 from sapwood.cluster.sandboxes import remote_sandboxes
-from sapwood.cluster.workers import WorkerDied, connected
+from sapwood.cluster.workers import Pool, WorkerDied, connected
 from sapwood.config.cluster import ClusterConfig
+from sapwood.config.code import load_code
 from sapwood.config.load import validate
 from sapwood.config.schema import Config
 from sapwood.errors import ConfigError
@@ -44,6 +47,14 @@ def listed(completion):
 
 def longest(completions, **columns):
     return [len(completion) == max(map(len, completions)) for completion in completions]
+"""
+HELD = """
+import os
+
+def held():
+    pass
+
+held.file, held.pid = lambda: __file__, os.getpid
 """
 WORDS = """
 from pathlib import Path
@@ -88,6 +99,31 @@ def test_judges_give_the_same_verdicts_on_a_node_without_their_files(cluster, tm
     found = asyncio.run(scored(panel, *replies, **provided))
     assert os.getpid() not in {int(judger.reward.pop("worker")) for judger in found}
     assert found == expected and (Path.home() / "seen").exists()
+
+
+def test_copies_of_the_code_go_with_their_worker_or_after_a_crash_with_the_next(cluster, tmp_path):
+    (file := tmp_path / "held.py").write_text(HELD)
+
+    async def copy_of_a_worker(pool):
+        worker = await pool.start(0, sent)
+        return worker, Path(await worker.call("file"))
+
+    async def scenario():
+        with Pool("judges", 1, ClusterConfig()) as pool:
+            worker, first = await copy_of_a_worker(pool)
+            process = psutil.Process(await worker.call("pid"))
+            process.kill()
+            process.wait()
+            assert first.exists()
+            _, second = await copy_of_a_worker(pool)
+            assert second.exists() and not first.exists()
+        assert not second.exists()
+
+    sent = Parcel(partial(load_code, f"{file}:held", "held"))
+    file.unlink()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(workers, "PATIENT_SECONDS", 300)
+        asyncio.run(scenario())
 
 
 def test_keys_reach_no_file_of_rays_and_a_node_that_lacks_one_is_named(cluster):

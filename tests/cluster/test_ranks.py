@@ -19,7 +19,8 @@ pytest.importorskip("ray")
 
 from sapwood.cluster import weights
 from sapwood.cluster.fingerprint import model_fingerprint
-from sapwood.cluster.placement import ClusterPlacement
+from sapwood.cluster.parcel import Parcel
+from sapwood.cluster.placement import ClusterPlacement, for_workers
 from sapwood.cluster.workers import Pool
 from sapwood.config.load import validate
 from sapwood.config.schema import Config
@@ -155,6 +156,38 @@ def test_a_copy_of_a_model_has_its_fingerprint_until_its_weights_change(tiny_mod
     tensors["model.layers.1.mlp.up_proj.weight"] *= 1.001
     save_file(tensors, tmp_path / "copy" / "model.safetensors", {"format": "pt"})
     assert model_fingerprint(copy) != model_fingerprint(original)
+
+
+def test_files_that_are_not_loaded_do_not_change_a_fingerprint(tmp_path, monkeypatch):
+    def fingerprint(model):
+        return model_fingerprint(validate(Config, {"model": model}))
+
+    tiny.model().save_pretrained(folder := tmp_path / "sharded", max_shard_size="40KB")
+    expected, repository = fingerprint(folder), tmp_path / "models--sapwood--tiny"
+    save_file({"other": torch.ones(1)}, folder / "consolidated.safetensors")
+    assert fingerprint(folder) == expected
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (repository / "refs").mkdir(parents=True)
+    for revision in ("a" * 40, "b" * 40):
+        copytree(folder, repository / "snapshots" / revision)
+        (repository / ".no_exist" / revision).mkdir(parents=True)
+        (repository / ".no_exist" / revision / "model.safetensors").touch()
+        (repository / "refs" / "main").write_text(revision)
+        assert fingerprint("sapwood/tiny") == expected
+
+    tiny.model(seed=1).save_pretrained(folder, max_shard_size="40KB")
+    assert fingerprint(folder) != expected
+
+
+def test_workers_get_every_setting_but_the_rows_and_the_sections_that_they_cannot_read():
+    settings = {"model": "any", "seed": 3, "synchronizer": {"sync_offset": 1}, "judges": ["exact"], "cluster": {}}
+    config = validate(Config, settings | {"data": {"train": [{"prompt": "Hi."}], "reply_prefix": "So"}})
+    sent = Parcel(for_workers(config, gpu=True)).open()
+    assert (sent.device, sent.seed, sent.synchronizer.sync_offset) == ("cuda", 3, 1)
+    assert (sent.data.train, sent.data.reply_prefix) == (None, "So")
+    assert config.judges and config.data.train and not hasattr(sent, "judges")
 
 
 def note_the_bytes_held(replies):

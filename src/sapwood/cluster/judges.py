@@ -55,7 +55,7 @@ class ClusterPanel(Panel):
         async with AsyncExitStack() as stack:
             stack.enter_context(self._pool)
             self._workers = [asyncio.create_task(self._start(index)) for index in range(self._pool.size)]
-            stack.push_async_callback(self._close_workers)
+            stack.push_async_callback(self._stop_starting)
             await asyncio.gather(*self._workers)
             await super().__aenter__()
             self._stack = stack.pop_all()
@@ -89,11 +89,10 @@ class ClusterPanel(Panel):
         await worker.call("open")
         return worker
 
-    async def _close_workers(self) -> None:
+    async def _stop_starting(self) -> None:
         for starting in self._workers:
             starting.cancel()
-        started = await asyncio.gather(*self._workers, return_exceptions=True)
-        await together(worker.close() for worker in started if isinstance(worker, Worker))
+        await asyncio.gather(*self._workers, return_exceptions=True)
 
 
 class _RemoteRunner(Runner):

@@ -1,9 +1,7 @@
 """Sending a value to a worker together with the user's code that it names, wherever in the value that is."""
 
-import atexit
 import io
 import pickle
-import shutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -16,6 +14,7 @@ import cloudpickle
 
 from sapwood.errors import ConfigError
 from sapwood.judges.scores import is_users
+from sapwood.sandbox.scratch import Scratch
 
 if TYPE_CHECKING:
     from sapwood.config.schema import Config
@@ -46,7 +45,7 @@ class Parcel:
         in_place = all(_holds(path, content) for path, content in self._files.items())
 
         def moved(path: str | Path) -> Path:
-            return Path(path) if in_place else _scratch() / Path(path).relative_to("/")
+            return Path(path) if in_place else _copies().path / Path(path).relative_to("/")
 
         for path, content in {} if in_place else self._files.items():
             moved(path).parent.mkdir(parents=True, exist_ok=True)
@@ -131,7 +130,10 @@ def _holds(path: Path, content: bytes) -> bool:
 
 
 @cache
-def _scratch() -> Path:
-    folder = tempfile.mkdtemp(prefix="sapwood-code-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return Path(folder)
+def _copies() -> Scratch:
+    """It goes with the last reference to it. After a crash, the next one made on the node clears it."""
+    return Scratch(Path(tempfile.gettempdir()))
+
+
+def remove_copies() -> None:
+    _copies.cache_clear()

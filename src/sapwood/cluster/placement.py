@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any
+from typing import Any, get_args
 
 import ray
 from safetensors.torch import load_file
@@ -17,7 +17,9 @@ from sapwood.cluster.sampler import ReplicatedSampler
 from sapwood.cluster.shares import divide
 from sapwood.cluster.workers import Pool, TrainerDied, Worker, WorkerDied
 from sapwood.concurrency import together
+from sapwood.config.load import with_changes
 from sapwood.config.schema import Config
+from sapwood.data import Split
 from sapwood.errors import SapwoodError
 from sapwood.learn.checkpoints import Checkpoints
 from sapwood.learn.learner import Figures
@@ -26,8 +28,8 @@ from sapwood.model.codec import Codec
 from sapwood.model.loading import export_model
 from sapwood.sampling.remote import RemoteSampler, remote_sampler
 
-# The rest may be large, or hold secrets and objects that cannot travel.
-SENT_TO_WORKERS = ("model", "seed", "precision", "trust_remote_code", "rollout", "train", "cluster")
+# These may hold secrets, or objects that cannot travel.
+KEPT_BY_THE_DRIVER = ("judges", "agent", "eval", "buffer", "monitor", "data_processor", "sampler")
 
 
 class ClusterPlacement:
@@ -116,9 +118,7 @@ async def place_on_cluster(
     """Without `samples`, no replicas are started."""
     settings, gpu = config.cluster, uses_gpus(config)
     assert settings
-    sent = Config.model_construct(
-        device="cuda" if gpu else "cpu", **{key: getattr(config, key) for key in SENT_TO_WORKERS}
-    )
+    sent = for_workers(config, gpu)
     trains, fingerprint = config.mode != "explore", model_fingerprint(config)
     trainers = Pool("trainers", settings.trainers if trains else 1, settings, gpu and trains, pack=gpu)
     served = bool(config.sampler) and config.mode != "train"  # The server is then the explore process's.
@@ -133,6 +133,14 @@ async def place_on_cluster(
         await together([placement.start_ranks(trainers, sent, fingerprint), stack.enter_async_context(replicas)])
         await placement.publish(0)
         yield placement
+
+
+def for_workers(config: Config, gpu: bool) -> Config:
+    """Without the datasets. A section that is kept back is absent, so that no worker can go by its defaults."""
+    sent = with_changes(config, device="cuda" if gpu else "cpu", data=dict.fromkeys(get_args(Split)))
+    for section in KEPT_BY_THE_DRIVER:
+        delattr(sent, section)
+    return sent
 
 
 def uses_gpus(config: Config) -> bool:

@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from threading import Event, Lock
 from typing import Any
 from uuid import uuid4
@@ -24,6 +23,7 @@ from sapwood.sandbox import Sandbox
 from sapwood.sandbox.backend import Backend, Capture, Command, Result
 from sapwood.sandbox.box import open_here
 from sapwood.sandbox.listing import walk
+from sapwood.sandbox.scratch import Folder
 from sapwood.sandbox.snapshot import MANIFEST
 
 POLL_SECONDS = 0.05
@@ -49,9 +49,6 @@ def remote_sandboxes(settings: ClusterConfig) -> Iterator[None]:
             yield
         finally:
             Sandbox.open_backend = open_here
-            for site in sites:
-                if site.worker:
-                    run_to_end(site.worker.close())
 
 
 @dataclass
@@ -159,8 +156,8 @@ class Yard:
     """What a worker holds: its sandboxes by id, which all work at once."""
 
     def __init__(self) -> None:
-        self._scratch = TemporaryDirectory(prefix="sapwood-yard-")
-        self._folder = Path(self._scratch.name)
+        self._scratch = Folder()
+        self._folder = self._scratch.path
         self._boxes: dict[str, Backend] = {}
         self._cancelled: dict[str, Event] = {}
         self._threads = ThreadPoolExecutor(MOST_COMMANDS)
@@ -203,7 +200,7 @@ class Yard:
 
     async def close(self) -> None:
         await asyncio.gather(*map(self.remove, list(self._boxes)), return_exceptions=True)
-        self._scratch.cleanup()
+        self._scratch.remove()
 
     async def _on_thread(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)

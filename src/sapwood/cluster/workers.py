@@ -16,7 +16,8 @@ from ray._private.services import get_ray_address_from_environment
 from ray.util import placement_group, placement_group_table, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from sapwood.cluster.parcel import Parcel
+from sapwood.cluster.parcel import Parcel, remove_copies
+from sapwood.concurrency import run_to_end, together
 from sapwood.config.cluster import ClusterConfig
 from sapwood.errors import ConfigError, RunError
 
@@ -83,6 +84,14 @@ class Host:
         with _naming_the_node():
             return await (work(*arguments) if inspect.iscoroutinefunction(work) else self._run(work, *arguments))
 
+    async def close(self) -> None:
+        """Ray ends an actor with no time to tidy up."""
+        try:
+            if hasattr(self._held, "close"):
+                await self.call("close")
+        finally:
+            remove_copies()
+
     async def _run(self, work: Callable[..., Any], *arguments: Any) -> Any:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
 
@@ -120,7 +129,7 @@ class Worker:
         try:
             with suppress(Exception):
                 async with asyncio.timeout(PATIENT_SECONDS):
-                    await self.call("close")
+                    await self._answer(self._actor.close.remote())
         finally:
             self.kill()
 
@@ -163,9 +172,10 @@ class Pool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in self._workers.values():
-            worker.kill()
-        remove_placement_group(self._group)
+        try:
+            run_to_end(together(worker.close() for worker in self._workers.values()))
+        finally:
+            remove_placement_group(self._group)
 
     def pack(self, value: Any) -> Parcel:
         return Parcel(value, self.settings.files)
