@@ -1,6 +1,7 @@
 """Reading and checking every row of a dataset. `dev` and `fit` both come through here, so they cannot disagree."""
 
 import hashlib
+import json
 from collections.abc import Iterable, Iterator, Mapping
 from os import PathLike, fspath
 from pathlib import Path
@@ -36,7 +37,7 @@ def load_tasks(source: Any, config: DataConfig, split: Split = "train", needs: N
     room = psutil.virtual_memory().total // 2
     for place, each in enumerate(sources):
         part, oddities = Part(Layout.of(config, needs, each), each.weight), Oddities()
-        digest.update(repr((part.layout, part.weight)).encode())
+        digest.update(_how_it_is_read(part))
         found: list[Problem] = []
         label = f"data.{split}.{place}" if len(sources) > 1 else f"data.{split}"
         for file, number, row, encoded in _checked_rows(each, split, part.layout.keys, label, found):
@@ -71,6 +72,12 @@ def read_rows(source: SourceConfig | str | Path, split: Split = "train") -> Iter
             yield Origin(file, number), row
     if found:
         raise DataError(*_report(found))
+
+
+def _how_it_is_read(part: Part) -> bytes:
+    """Runs keep a hash of this, so a setting that a later version adds must not show in it while it is unset."""
+    settings = vars(part.layout) | {"keys": None, "weight": part.weight} | part.layout.keys._asdict()
+    return json.dumps({name: value for name, value in settings.items() if value is not None}, sort_keys=True).encode()
 
 
 def _checked_rows(
