@@ -1,11 +1,22 @@
 import json
+import shlex
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+from packaging.requirements import Requirement
+from typer.testing import CliRunner
 
 import runs
+import tiny
+from sapwood import Trainer
+from sapwood.cli import app
+from sapwood.errors import ConfigError, import_extra
 
+ROOT = Path(__file__).parents[1]
 HEAVY = "assert not {'torch', 'transformers'} & set(sys.modules)"
 
 
@@ -35,6 +46,49 @@ def test_run_then_eval(config):
     results = json.loads(sapwood("eval", config, "eval.samples=2").stdout)
     assert {"accuracy", "accuracy_low", "pass@2", "best_of_n"} <= results.keys()
     assert results["model"].endswith("runs/job/model")
+
+
+def test_an_interrupted_run_says_how_to_go_on(config, monkeypatch):
+    monkeypatch.setattr("sapwood.trainer.Trainer.fit", Mock(side_effect=KeyboardInterrupt))
+    result = CliRunner().invoke(app, ["run", str(config)])
+    assert (result.exit_code, result.stderr) == (130, "Interrupted. The same command resumes.\n")
+
+
+def test_serve_model_refuses_a_setting_that_it_would_ignore():
+    overrides = ["device=cpu", "data.template_arguments.enable_thinking=false", "rollout.temperature=0.2"]
+    with pytest.raises(ConfigError, match=r"^rollout\.temperature: serve model has no use for it"):
+        CliRunner().invoke(app, ["serve", "model", "absent", *overrides], catch_exceptions=False)
+
+
+@pytest.mark.parametrize("extra", ["control", "docker", "juicer", "ray", "tensorboard", "wandb"])
+def test_a_missing_extra_gives_the_line_that_installs_its_packages_here(extra):
+    with pytest.raises(ConfigError, match="absent_package is not installed") as caught:
+        import_extra("absent_package", extra)
+    line = shlex.split(str(caught.value).splitlines()[-1])
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert line[:4] == [sys.executable, "-m", "pip", "install"]
+    assert set(map(Requirement, line[4:])) == set(map(Requirement, project["optional-dependencies"][extra]))
+
+
+def test_a_model_given_as_other_trainers_take_it_is_refused():
+    with pytest.raises(ConfigError, match="Name each setting"):
+        Trainer("owner/model", judges=["math"])
+    with pytest.raises(ConfigError, match="Name each setting"):
+        Trainer(Trainer(model="owner/model").config, seed=1)
+    with pytest.raises(ConfigError, match=r"^model: .* a folder that save_pretrained wrote\.$"):
+        Trainer(model=tiny.model())
+
+
+def test_the_readme_config_runs(tiny_model, config, monkeypatch):
+    monkeypatch.chdir(config.parent)
+    config.write_text((ROOT / "README.md").read_text().split("```yaml\n")[1].split("```")[0])
+    for name in ("train.jsonl", "test.jsonl"):
+        Path(name).write_text('{"question": "1 + 1?", "answer": "2"}\n')
+    small = [f"model={tiny_model}", "train.steps=1", "rollout.max_new_tokens=4"]
+    for command in (["run", "job.yaml", *small], ["export", "runs/maths", "all.jsonl"]):
+        assert CliRunner().invoke(app, command, catch_exceptions=False).exit_code == 0
+    rows = [json.loads(line) for line in Path("all.jsonl").read_text().splitlines()]
+    assert [row["scores"].keys() for row in rows if row["split"] == "train"] == [{"correct", "brief"}] * 32
 
 
 def test_help_loads_nothing_heavy():

@@ -24,7 +24,15 @@ app = typer.Typer(
 serve = typer.Typer(help="Run a model or the data processor as a service.", no_args_is_help=True)
 app.add_typer(serve, name="serve")
 
-Arguments = Annotated[list[str] | None, typer.Argument(metavar="CONFIG [key.path=value]...", show_default=False)]
+SERVING_KEYS = ("device", "precision", "trust_remote_code", "rollout.memory_gb", "data.template_arguments")
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="CONFIG key.path=value", help="A YAML file, then any overrides, such as train.steps=20."),
+]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="key.path=value", help=f"Any of: {', '.join(SERVING_KEYS)}.")
+]
 ConfigOption = Annotated[Path | None, typer.Option("--config", help="The config, in place of the first argument.")]
 Host = Annotated[str, typer.Option(help="Any address but the loopback needs a token.")]
 Port = Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")]
@@ -72,8 +80,12 @@ def run(arguments: Arguments = None, config: ConfigOption = None) -> None:
     trainer = _trainer(arguments, config)
     if trainer.config.mode == "bench":
         print(json.dumps(trainer.evaluate(), indent=2))
-    else:
+        return
+    try:
         trainer.fit()
+    except KeyboardInterrupt:
+        print("Interrupted. The same command resumes.", file=sys.stderr)
+        raise
 
 
 @app.command()
@@ -88,7 +100,7 @@ def evaluate(
     config: ConfigOption = None,
     video: Annotated[Path | None, typer.Option(help="Film a control run's episode as .mp4 or .gif.")] = None,
 ) -> None:
-    """Print accuracy, pass@k and Best-of-N as JSON, for the trained model if there is one, or for model=NAME."""
+    """Print accuracy, pass@k and Best-of-N as JSON. They are of the trained model if there is one, or of model=NAME."""
     trained = not any(argument.startswith(("model=", "model.model_path=")) for argument in arguments or ())
     print(json.dumps(_trainer(arguments, config).evaluate(trained=trained, video=video), indent=2))
 
@@ -114,7 +126,13 @@ def view(
 
 
 @app.command()
-def export(run_dir: Path, destination: Path, layout: Layout = Layout.rollouts) -> None:
+def export(
+    run_dir: Annotated[Path, typer.Argument(metavar="RUN_DIR", help="The run's output folder.")],
+    destination: Annotated[Path, typer.Argument(metavar="FILE", help="It must not exist yet.")],
+    layout: Annotated[Layout, typer.Option(help="Every reply, each group's best, or its best and worst.")] = (
+        Layout.rollouts
+    ),
+) -> None:
     """Write a run's rollouts to a .jsonl or .parquet file."""
     from sapwood.store.export import export
 
@@ -124,13 +142,13 @@ def export(run_dir: Path, destination: Path, layout: Layout = Layout.rollouts) -
 @serve.command()
 def model(
     name: Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key.path=value]...", show_default=False)] = None,
+    overrides: Overrides = None,
     weights_from: Annotated[Path | None, typer.Option(help="Let clients load weights from under this folder.")] = None,
     host: Host = "127.0.0.1",
     port: Port = 8000,
     token: Token = None,
 ) -> None:
-    """An OpenAI-compatible endpoint. It reads device, precision and rollout.memory_gb from the overrides."""
+    """An OpenAI-compatible endpoint."""
     from sapwood.config.load import apply_override, validate
     from sapwood.config.schema import Config
     from sapwood.serving import Listener
@@ -138,6 +156,9 @@ def model(
     settings = {"model": name}
     for override in overrides or ():
         apply_override(settings, override)
+        key = override.partition("=")[0].strip()
+        if not f"{key}.".startswith(tuple(f"{known}." for known in SERVING_KEYS)):
+            raise ConfigError(f"{key}: serve model has no use for it. It reads only: {', '.join(SERVING_KEYS)}.")
     config, listener = validate(Config, settings), Listener(host, port, token)
     from sapwood.sampling.endpoint import server
 

@@ -1,5 +1,7 @@
 """The errors that Sapwood raises on purpose. The command line prints them without a traceback."""
 
+import shlex
+import sys
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
@@ -45,11 +47,23 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"Did you mean {nearest[0]!r}?" if nearest else f"Choose from: {', '.join(names)}."
 
 
+def install_line(extra: str) -> str:
+    """The command that adds an extra to this environment, however Sapwood came into it.
+
+    It names the extra's own packages, because asking for `sapwood[extra]` could fetch a stranger's from an index.
+    """
+    from importlib.metadata import requires  # It is slow to import.
+
+    entries = (entry.partition(";") for entry in requires("sapwood") or ())
+    packages = [package.strip() for package, _, marker in entries if f"extra == '{extra}'" in marker]
+    return shlex.join([sys.executable, "-m", "pip", "install", *packages])
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:
         raise ConfigError(
-            f"{error.name} is not installed. In Sapwood's source folder, run: pip install '.[{extra}]'"
+            f"{error.name} is not installed. To add the {extra} extra, run:\n{install_line(extra)}"
         ) from error

@@ -32,6 +32,10 @@ DEV_ROWS = 8
 class Trainer:
     def __init__(self, config: Config | None = None, /, **settings: Any) -> None:
         """`settings` are the keys of a config file. Where one names a function, the function itself will do."""
+        if config is not None and (settings or not isinstance(config, Config)):
+            raise ConfigError(
+                "Name each setting, as in Trainer(model=..., judges=[...]). For a file, use Trainer.from_config(path)."
+            )
         self.config = config or validate(Config, settings)
 
     @classmethod
@@ -56,6 +60,8 @@ class Trainer:
         if config.mode == "bench":
             self.evaluate(eval_rows)
             return None
+        if config.cluster:
+            from sapwood import cluster  # noqa: F401 (without Ray, fail before curating)
         with claim(config.output, ("explore", "train") if config.mode == "both" else (config.mode,)):
             if (processor := config.data_processor) and processor.task_pipeline:
                 # Curation may take hours, so all that can be checked without its rows is checked first.

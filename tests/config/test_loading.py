@@ -104,6 +104,8 @@ def doubling(form):
     ("text", "overrides", "message"),
     [
         ("train: {learning_rat: 1}", (), "train: unknown key 'learning_rat'. Did you mean 'learning_rate'?"),
+        ("learning_rate: 1e-5", (), "unknown key 'learning_rate'. Did you mean 'train.learning_rate'?"),
+        ("train: {temperature: 1}", (), "Did you mean 'rollout.temperature' or 'eval.temperature'?"),
         ("Model: m", (), "Did you mean 'model'?"),
         ("rollout: {group_size: 1}", (), "rollout.group_size: grpo compares"),
         ("rollout: {temperature: 0}", (), "rollout.temperature: Input should be greater than 0, not 0"),

@@ -44,6 +44,14 @@ def test_it_goes_backward_even_when_no_group_varies(tiny_model, tmp_path):
         runs.trainer(tiny_model, tmp_path, judges=["exact"], train={"loss": lambda r: r.logprobs / 0 * 0}).dev(ROWS)
 
 
+def test_what_is_wrong_with_every_row_is_said_once(tiny_model, tmp_path):
+    with pytest.raises(DataError) as error:
+        runs.trainer(tiny_model, tmp_path, judges=["math", lambda reply: 1]).dev([*ROWS, {"prompt": "No answer."}])
+    everywhere, one = error.value.problems
+    assert "row 1, reply" in everywhere and everywhere.endswith("This goes for all 21 rows.")
+    assert "row 21, answer" in one
+
+
 def test_problems_of_every_dataset_are_listed_at_once(tiny_model, tmp_path):
     train = [*ROWS, {"prompt": "No answer."}]
     with pytest.raises(DataError) as error:

@@ -45,3 +45,5 @@ def test_a_reply_is_cut_before_its_first_stop_string(tiny_model):
 def test_a_folder_without_a_model_names_the_key(tmp_path):
     with pytest.raises(ConfigError, match="model: cannot load"):
         codec_of(tmp_path)
+    with pytest.raises(ConfigError, match="absent', which is not a folder"):
+        codec_of(tmp_path / "absent")

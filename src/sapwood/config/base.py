@@ -19,13 +19,18 @@ class Section(BaseModel):
 
     @validator(mode="before")
     @classmethod
-    def _as_meant(cls, given: Any) -> Any:
+    def _as_meant(cls, given: Any, info: ValidationInfo) -> Any:
         """A section with nothing under it has its defaults, and a choice such as `GRPO` may have any letter case."""
         if not isinstance(given, dict):
             return given
         known = cls.model_fields
         if cls.model_config["extra"] == "forbid":
-            unknown = [f"unknown key {key!r}. {suggestion(str(key), known)}" for key in given if key not in known]
+            root = (info.context or {}).get("root", cls)
+            unknown = [
+                f"unknown key {key!r}. {_proper_place(key, cls, root) or suggestion(str(key), known)}"
+                for key in given
+                if key not in known
+            ]
             if unknown:
                 raise ValueError("\n".join(unknown))
         return {
@@ -33,6 +38,13 @@ class Section(BaseModel):
             for key, value in given.items()
             if not (value is None and key in known and known[key].default_factory)
         }
+
+
+def _proper_place(key: str, given_in: type[Section], root: type[BaseModel]) -> str | None:
+    """For a key of one of the sections that are always there, which was put in another or at the top."""
+    sections: dict[str, Any] = {name: field.default_factory for name, field in root.model_fields.items()}
+    homes = [f"'{name}.{key}'" for name, section in sections.items() if key in getattr(section, "model_fields", ())]
+    return f"Did you mean {' or '.join(homes)}?" if homes and given_in in (root, *sections.values()) else None
 
 
 def parts_of(annotation: Any) -> Iterator[Any]:
@@ -63,6 +75,8 @@ def _beside_config(path: str | Path, info: ValidationInfo) -> Path:
 
 
 def _path_or_hub_name(name: Any, info: ValidationInfo) -> Any:
+    if hasattr(name, "save_pretrained"):
+        raise ValueError("Sapwood loads a model itself. Give its hub name, or a folder that save_pretrained wrote.")
     if not isinstance(name, str | Path):
         return name
     path = _beside_config(name, info)

@@ -72,7 +72,7 @@ def apply_override(settings: dict[str, Any], override: str) -> None:
 def validate(schema: type[Model], settings: Mapping[str, Any], folder: Path | None = None, place: str = "") -> Model:
     """Check `settings`, with paths taken relative to `folder`. Each problem starts with `place`."""
     try:
-        return schema.model_validate(settings, context={"folder": folder or Path.cwd()})
+        return schema.model_validate(settings, context={"folder": folder or Path.cwd(), "root": schema})
     except ValidationError as error:
         raise ConfigError(*(place + problem for problem in _problems(error))) from None
 

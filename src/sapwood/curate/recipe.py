@@ -17,7 +17,7 @@ from sapwood.curate.report import Example, OperatorReport
 from sapwood.curate.rows import Row, as_text
 from sapwood.curate.scored import RUBRICS, ScoredFilter
 from sapwood.curate.stats import StatColumns
-from sapwood.errors import ConfigError, RunError, suggestion
+from sapwood.errors import ConfigError, RunError, install_line, suggestion
 
 OWN_OPERATORS: dict[str, Any] = {
     **dict.fromkeys(RUBRICS, ScoredFilter),
@@ -93,8 +93,8 @@ def _operator(name: str, parameters: dict[str, Any], context: Context) -> Operat
         return FunctionOperator(load_code(code, "process"), name.rpartition(":")[2], parameters, context)
     if not find_spec("data_juicer"):
         raise ConfigError(
-            f"{name!r} is not one of Sapwood's operators. {suggestion(name, OWN_OPERATORS)} For Data-Juicer's, run "
-            "pip install '.[juicer]' in Sapwood's source folder, or set data_processor_url to a service that has it."
+            f"{name!r} is not one of Sapwood's operators. {suggestion(name, OWN_OPERATORS)} For Data-Juicer's, set "
+            f"data_processor_url to a service that has it, or run:\n{install_line('juicer')}"
         )
     known = juicer().OPERATORS.modules
     if name not in known:

@@ -1,5 +1,7 @@
 """Everything that can be checked before the model loads. `run`, `dev` and `eval` all start here."""
 
+import re
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -55,6 +57,19 @@ class _Problems:
             raise type(self.errors[0])(*(problem for error in self.errors for problem in error.problems))
 
 
+def _once(problems: list[str], rows: int) -> list[str]:
+    """What is wrong with every row, such as a judge's misspelt parameter, is said once."""
+    alike = defaultdict(list)
+    for problem in problems:
+        alike[re.sub(r"^.*?, row \d+", "", problem, count=1)].append(problem)
+    everywhere = [same for same in alike.values() if len(same) == rows > 1]
+    said = {problem for same in everywhere for problem in same}
+    return [
+        *(f"{same[0]} This goes for all {rows:,} rows." for same in everywhere),
+        *(problem for problem in problems if problem not in said),
+    ]
+
+
 def check(config: Config, sources: dict[Split, Any], inline: bool = False, local: bool = True) -> Checked:
     """`sources` has the splits that are needed. Raises one error with every problem that was found."""
     problems, tasks, warnings = _Problems(), {}, []
@@ -86,7 +101,7 @@ def check(config: Config, sources: dict[Split, Any], inline: bool = False, local
             ConfigError("judges: missing. Add one, such as {use: math} or {use: 'rewards.py:score'}.")
         )
     for task_set in sampled:
-        problems.add(workflow.problems(task_set) + (panel.problems(task_set) if panel else []))
+        problems.add(_once(workflow.problems(task_set) + (panel.problems(task_set) if panel else []), len(task_set)))
     problems.raise_any()
     assert panel
     warnings += panel.warnings(task for task_set in sampled for task in task_set) if sampled else []

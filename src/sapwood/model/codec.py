@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
@@ -26,6 +27,8 @@ _CUT = secrets.token_hex(12)
 def reading_model(name: str | None) -> Iterator[None]:
     if name is None:
         raise ConfigError("model: missing. Give a hub name or a folder.")
+    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
+        raise ConfigError(f"model: cannot load {name!r}, which is not a folder. Give the one that has config.json.")
     logging.disable_progress_bar()
     try:
         yield
