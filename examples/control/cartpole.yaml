@@ -1,3 +1,4 @@
 # sapwood run examples/control/cartpole.yaml
+output: ../../runs/cartpole
 control:
   env: CartPole-v1

@@ -1,4 +1,5 @@
 # Your own environment. It needs memory: with control.policy=mlp the return stays near 0.
+output: ../../runs/recall
 control:
   env: recall.py:Recall
   env_args: {length: 7}
