@@ -1,6 +1,7 @@
 """Writes the config reference from the schema: `python -m sapwood.config.reference`."""
 
 import json
+import re
 from collections.abc import Iterator
 
 from pydantic import BaseModel
@@ -43,7 +44,8 @@ def _section(schema: type[BaseModel], path: str, shown: dict[type[BaseModel], st
             if section not in shown:
                 shown[section] = f"{path}.{name}".lstrip(".") + (f" (form {index + 1})" if index else "")
                 below.append(section)
-            meaning += f" See `{shown[section]}`."
+            anchor = re.sub(r"[^\w ]", "", shown[section]).replace(" ", "-")
+            meaning += f" See [`{shown[section]}`](#{anchor})."
         yield f"| `{name}` | {_default(field)} | {meaning.strip().replace('|', '&#124;')} |"
     yield ""
     for section in below:
