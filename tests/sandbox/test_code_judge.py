@@ -1,15 +1,18 @@
 import asyncio
 import gzip
 import json
+from functools import partial
 
 import pytest
 
+from sapwood import judges
 from sapwood.errors import DataError
-from sapwood.judges import UNPARSED, code
+from sapwood.judges import UNPARSED
 from sapwood.judges.programs.tests import check_tests
 from sapwood.sandbox import SandboxError
 
 pytestmark = pytest.mark.anyio
+code = partial(judges.code, timeout=120)  # No right reply fails because the machine is busy.
 
 PROMPT = 'import math\n\ndef half(x):\n    return x / 2\n\ndef area(r):\n    """Half of the circle."""\n'
 CHECK = "def check(candidate):\n    assert candidate(0) == 0\n    assert abs(candidate(2) - 6.283) < 0.01\n"
@@ -245,6 +248,7 @@ async def test_an_object_may_equal_some_numbers_but_not_all():
     assert [await code(reply.format(rule), "assert Box() == 4") for rule in ("other % 2 == 0", "True")] == [1, 0]
 
 
+KINDS = "from collections import *\n"
 FAITHFUL = [
     ("def f(a): a.sort()", "a = [2, 1]\nf(a=a)\nassert a == [1, 2]"),
     ("def f(a): return a", "a = [{1: {2}}, (b'x', 1j, None, -(9**9999), 1e999, '\\ud800')]\nassert f(a) is a"),
@@ -270,12 +274,52 @@ FAITHFUL = [
     ("import random\ndef f(): return random.random()", "import random\nrandom.seed(0)\nassert 0.84 < f() < 0.85"),
     ("def f(): print(1)", "import io, sys\nsys.stdout = out = io.StringIO()\nf()\nassert out.getvalue() == '1\\n'"),
     ("async def f(): return 1", "async def test_it():\n    assert await f() == 1"),
+    (KINDS + "def f(a): return Counter(a)", "assert f('aa')['b'] == 0 and isinstance(f(''), dict)"),
+    (KINDS + "def f(): return defaultdict(list)\ndef g(d): return d[1]", "d = f()\nassert g(d) == [] and {1: []} == d"),
+    (
+        KINDS + "def f(): return namedtuple('P', 'x')(1)\ndef g(p): return p.x",
+        "assert g(f()) == 1 and f() + (2,) > (1,)",
+    ),
+    (
+        KINDS + "def f(): return OrderedDict(a=1)",
+        "import copy\nd = f()\ne = copy.deepcopy(d)\ndel e['a']\nassert d != e",
+    ),
+    (KINDS + "def f(): return deque([1])", "q = f()\nq[0] = 2\nassert list(q) == [2]"),
+    ("from decimal import Decimal\ndef f(): return Decimal('1.10')", "assert str(f()) == '1.10' and 2 - f() < 1"),
+    ("from fractions import Fraction\ndef f(n): return Fraction(n, 10)", "assert f(1) + f(2) == f(3) > f(2)"),
+    ("def f(d): return d.keys()", "assert f({1: 2}) == {1}"),
+    ("def f(): return range(3)", "assert f() == range(3) and f()[1:] == range(1, 3)"),
+    ("def f(): yield", "from typing import Generator\nassert isinstance(f(), Generator)"),
+    ("one = object()\ndef f(): return one", "assert f() is f()"),
+    ("def f(a): return a[:]", "a = [[1]]\nassert f(a)[0] is a[0]"),
+    ("def f(a): a[0].append(1)", "row = []\nf((row,))\nassert row == [1]"),
+    ("def f(a, b): return a is b", "a = []\nassert f(a, a) and not f(a, [])"),
+    ("def f(a): return a[0] is a", "a = []\na.append(a)\nassert f(a)"),
+    ("def f(a): return [a]", "a = []\nfor _ in range(5000): a = [a]\nassert f(a)[0] is a"),
+    ("def F(a): return [a]", "a = []\nfor _ in range(5000): a = [a]\nassert F(a)[0] is a"),
+    ("def f(): raise SystemExit(2)", "try: f()\nexcept SystemExit as e: assert e.args == (2,)"),
+    ("def pow(a): raise ValueError", "try: pow(1)\nexcept ValueError: pass"),
+    ("from builtins import *\nfrom math import *\nclass Box: pass", "assert len([Box()]) == pow(1, 1)"),
+    ("def f(): return [1, 2]", "from unittest.mock import ANY\nassert f() == [1, ANY]"),
 ]
 
 
 @pytest.mark.parametrize(("reply", "test"), FAITHFUL, ids=range(len(FAITHFUL)))
 async def test_what_passes_as_one_script_passes_here(reply, test):
     assert await code(reply, test) == 1
+
+
+FLAWED = [
+    ("def f(a): return a[:]", "a = [[1]]\nassert f(a)[0] is not a[0]"),
+    ("def f(): return [[0]] * 2", "g = f()\ng[0][0] = 1\nassert g == [[1], [0]]"),
+    ("class P(list):\n def __eq__(s, o): return True\ndef f(): return P()", "assert f() == [1]"),
+    ("class f:\n __getitem__ = lambda s, k: s\n __sub__ = lambda s, o: 0", "assert abs(f()[1:][0] - 3) < 1"),
+]
+
+
+@pytest.mark.parametrize(("reply", "test"), FLAWED, ids=range(len(FLAWED)))
+async def test_shared_lists_and_posers_show_across_the_two_processes(reply, test):
+    assert await code(reply, test) == 0
 
 
 async def test_a_reply_that_dies_has_not_raised_the_error_that_the_tests_expect():

@@ -13,7 +13,7 @@ import math
 import operator
 import os
 import sys
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 
 TYPE_CHECKING = False  # Importing typing would slow every start.
 if TYPE_CHECKING:
@@ -22,23 +22,36 @@ if TYPE_CHECKING:
 
 PR_SET_DUMPABLE = 4
 DECOYS: Any = ((object(), object()), (918, 919), (0.25, 9.5), ("a", "bc"), ([0], [1, 2]), ((0,), (1, 2)), ({0: 0}, {}))
-COLLECTIONS: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, bytes, bytearray)}
-FORWARDED = ("call", "getattr", "getitem", "iter", "next", "len", "bool", "hash", "str", "repr", "enter", "exit")
+MUTABLE: dict[str, Any] = {kind.__name__: kind for kind in (list, dict, set, bytearray)}
+FROZEN: dict[str, Any] = {kind.__name__: kind for kind in (tuple, frozenset, bytes)}
+BOUNDED: dict[str, Any] = {kind.__name__: kind for kind in (range, slice)}
+FORWARDED = (
+    *("call", "getattr", "getitem", "setitem", "delitem", "iter", "next", "reversed", "len", "enter", "exit"),
+    *("bool", "hash", "str", "repr", "format", "int", "float", "abs", "neg", "round", "copy"),
+)
+COMPARISONS = ("eq", "lt", "le", "gt", "ge")
+ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
 
 
 def honest(value: Any) -> Any:
     """The tests pass each side of a comparison through this. It refuses a value that equals two different things."""
-    if type(value) in (list, tuple, dict):
-        for inner in value.values() if type(value) is dict else value:
-            honest(inner)
-    elif type(value) not in (int, float, str, bool):
-        for decoys in DECOYS:
-            try:
-                fooled = all((value == decoy) is True for decoy in decoys)
-            except Exception:
-                fooled = False
-            assert not fooled
+    waiting, seen = [value], set()
+    for part in waiting:
+        if type(part) in (int, float, str, bool) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        if type(part) in (list, tuple, dict):
+            waiting += part.values() if type(part) is dict else part
+        else:
+            assert not any(_equals_all(part, decoys) for decoys in DECOYS)
     return value
+
+
+def _equals_all(value: Any, decoys: Any) -> bool:
+    try:
+        return all((value == decoy) is True for decoy in decoys)
+    except Exception:
+        return False
 
 
 def new_module() -> dict[str, Any]:
@@ -54,98 +67,160 @@ def execute(steps: list[Any], names: dict[str, Any]) -> None:
     any(map(exec, tuple(steps), itertools.repeat(names)))
 
 
-def pack(value: Any, other: Callable[[Any], Any]) -> Any:
-    """Plain data as JSON. Whatever else it holds goes through `other`."""
-    kind = type(value)
-    if value is None or kind in (bool, float, str):
+class Exchange:
+    """A question and its answer, as lines of JSON.
+
+    Mutable containers go by number, so both sides agree on which are the same, and the answer brings back any changes.
+    What is not plain data stays in the reply's process, and goes by a number of its own.
+    """
+
+    def __init__(self, number_of: Callable[[Any], int], by_number: Callable[[int], Any]) -> None:
+        self._number_of, self._by_number = number_of, by_number
+        self._containers: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        self._received: dict[int, list[Any]] = {}
+
+    def dumps(self, value: Any) -> str:
+        packed, contents = self._pack(value), []
+        for number, container in enumerate(self._containers):  # Packing one may add more.
+            items, before = _items(container), self._received.get(number, [])
+            if len(items) != len(before) or not all(map(operator.is_, items, before)):
+                contents.append([number, list(map(self._pack, items))])
+        return json.dumps([packed, contents])
+
+    def loads(self, line: str) -> Any:
+        packed, contents = json.loads(line)
+        value = self._unpack(packed)
+        for number, content in contents:
+            container, items = self._containers[number], list(map(self._unpack, content))
+            container.clear()
+            fill = container.update if type(container) in (dict, set) else container.extend
+            fill(zip(items[::2], items[1::2]) if type(container) is dict else items)
+            self._received[number] = _items(container)
         return value
-    if kind is int:
-        return value if value.bit_length() < 64 else ["int", hex(value)]
-    if kind is complex:
-        return ["complex", [value.real, value.imag]]
-    if kind is dict:
-        return ["dict", [[pack(key, other), pack(inner, other)] for key, inner in value.items()]]
-    if kind in COLLECTIONS.values():
-        return [kind.__name__, [pack(inner, other) for inner in value]]
-    return other(value)
+
+    def _numbered(self, container: Any) -> int:
+        if (number := self._numbers.setdefault(id(container), len(self._containers))) == len(self._containers):
+            self._containers.append(container)
+        return number
+
+    def _pack(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is int:
+            return value if value.bit_length() < 64 else ["int", hex(value)]
+        if value is None or kind in (str, float, bool):
+            return value
+        if kind is complex:
+            return ["complex", [value.real, value.imag]]
+        if kind in MUTABLE.values():
+            return [kind.__name__, self._numbered(value)]
+        if kind in FROZEN.values():
+            return [kind.__name__, list(map(self._pack, value))]
+        if kind in BOUNDED.values():
+            return [kind.__name__, list(map(self._pack, (value.start, value.stop, value.step)))]
+        if issubclass(kind, (int, float, str)) or (kind.__module__ == "numpy" and getattr(value, "ndim", 1) == 0):
+            return self._pack(as_plain(value))
+        return ["object", self._number_of(value)]
+
+    def _unpack(self, packed: Any) -> Any:
+        if type(packed) is not list:
+            return packed
+        kind, content = packed
+        if kind == "object":
+            return self._by_number(content)
+        if kind == "int":
+            return int(content, 16)
+        if kind in MUTABLE:
+            return self._containers[content if content < len(self._containers) else self._numbered(MUTABLE[kind]())]
+        parts = map(self._unpack, content)
+        return FROZEN[kind](parts) if kind in FROZEN else {**BOUNDED, "complex": complex}[kind](*parts)
 
 
-def unpack(packed: Any, by_number: Callable[[int], Any]) -> Any:
-    if type(packed) is not list:
-        return packed
-    kind, content = packed
-    if kind == "object":
-        return by_number(content)
-    if kind == "int":
-        return int(content, 16)
-    if kind == "complex":
-        return complex(*content)
-    if kind == "dict":
-        return {unpack(key, by_number): unpack(inner, by_number) for key, inner in content}
-    return COLLECTIONS[kind]([unpack(inner, by_number) for inner in content])
+def _items(container: Any) -> list[Any]:
+    return list(itertools.chain.from_iterable(container.items()) if type(container) is dict else container)
+
+
+def as_plain(value: Any) -> Any:
+    """The plain data that an object stands for, such as a Counter's dict, or else None."""
+    if isinstance(value, str):
+        return str.__str__(value)
+    for kind in (int, float, *MUTABLE.values(), *FROZEN.values()):
+        if isinstance(value, kind):
+            return kind(value)
+    if isinstance(value, (type({}.keys()), type({}.items()))):
+        return set(value)
+    if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
+        return value.tolist()
+    if type(value).__module__ in ("fractions", "decimal"):
+        return int(value) if value == int(value) else float(value)
+    return None
 
 
 def serve(requests: Any, answers: Any) -> None:
     """The reply's process. Nothing here is trusted: it can only answer questions, as any solution does."""
-    names, objects = new_module(), []
+    names = new_module()
+    objects: dict[int, Any] = {}
     actions: dict[str, Callable[..., Any]] = {
+        **vars(operator),
+        **vars(builtins),
         "load": lambda sources: execute(compiled(sources), names),
         "find": lambda name: eval(name, names),
-        "equal": lambda first, second: bool(honest(first) == honest(second)),
+        "plain": as_plain,
+        "__eq__": lambda first, second: honest(first) == honest(second),
         "call": lambda function, /, *arguments, **named: function(*arguments, **named),
-        "getitem": operator.getitem,
         "enter": lambda manager: manager.__enter__(),
         "exit": lambda manager, *error: manager.__exit__(*error),
+        "copy": lambda value: __import__("copy").copy(value),
+        "deepcopy": lambda value: __import__("copy").deepcopy(value),
     }
-
-    def other(value: Any) -> Any:
-        kind: Any
-        for kind in (dict, int, float, str, *COLLECTIONS.values()):  # A Counter, say, or a named tuple.
-            if isinstance(value, kind):
-                return pack(str.__str__(value) if kind is str else kind(value), other)
-        if type(value).__module__ == "numpy" and hasattr(value, "tolist"):
-            return pack(value.tolist(), other)
-        if type(value).__module__ in ("fractions", "decimal"):
-            return pack(int(value) if value == int(value) else float(value), other)
-        objects.append(value)
-        return ["object", len(objects) - 1]
-
-    def state(given: list[Any]) -> dict[int, str]:
-        mutable = (place for place, one in enumerate(given) if type(one) in (list, dict, set, bytearray))
-        return {place: json.dumps(pack(given[place], id)) for place in mutable}
-
     for line in requests:
-        action, packed = json.loads(line)
-        arguments, named = unpack(packed, objects.__getitem__)
-        given = [*arguments, *named.values()]
-        before = state(given)
+        exchange = Exchange(lambda value: id(objects.setdefault(id(value), value)), objects.__getitem__)
+        action, arguments, named = exchange.loads(line)
         try:
-            result = (actions.get(action) or getattr(builtins, action))(*arguments, **named)
-            places = [place for place, one in enumerate(given) if one is result]
-            answer = {"argument": places[0]} if places else {"result": pack(result, other)}
-        except Exception as error:
-            kind = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
-            answer = {"error": [kind.__name__, pack(error.args, other)]}
-        changed = [[place, pack(given[place], other)] for place, now in state(given).items() if now != before[place]]
-        print(json.dumps({**answer, "changed": changed}), file=answers, flush=True)
+            result = actions[action](*arguments, **named)
+            places = [place for place, one in enumerate(arguments) if one is result]
+            answer = ("argument", places[0]) if places else ("result", result)
+        except BaseException as error:
+            answer = (next(kind.__name__ for kind in type(error).__mro__ if kind.__module__ == "builtins"), error.args)
+        print(exchange.dumps(answer), file=answers, flush=True)
 
 
 class Remote:
-    """An object in the reply's process. It equals no plain data, so an expected value is never sent there."""
+    """An object in the reply's process. With plain data it acts as a plain copy, so no expected value is sent there."""
 
     def __init__(self, reply: Reply, number: int) -> None:
         self._reply, self._number = reply, number
 
-    def __eq__(self, other: object) -> Any:
-        return self._reply.ask("equal", self, other) if type(other) is Remote else NotImplemented
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """For `isinstance`."""
+        return Remote if (plain := self._reply.ask("plain", self)) is None else type(plain)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return self._reply.ask("deepcopy", self)
 
 
 def _forward(action: str) -> Callable[..., Any]:
     return lambda remote, /, *arguments, **named: remote._reply.ask(action, remote, *arguments, **named)
 
 
-for _action in FORWARDED:
-    setattr(Remote, f"__{_action}__", _forward(_action))
+def _binary(name: str, reflected: bool = False) -> Callable[[Remote, Any], Any]:
+    def method(remote: Remote, other: Any) -> Any:
+        if type(other) is Remote:
+            return remote._reply.ask(name, remote, other)
+        if (plain := remote._reply.ask("plain", remote)) is None:
+            return NotImplemented
+        return getattr(operator, name)(*((other, plain) if reflected else (plain, other)))
+
+    return method
+
+
+for _name in FORWARDED:
+    setattr(Remote, f"__{_name}__", _forward(_name))
+for _name in (*COMPARISONS, *ARITHMETIC):
+    setattr(Remote, f"__{_name}__", _binary(f"__{_name}__"))
+for _name in ARITHMETIC:
+    setattr(Remote, f"__r{_name}__", _binary(f"__{_name}__", reflected=True))
 
 
 class Reply(dict):
@@ -163,36 +238,30 @@ class Reply(dict):
                 os._exit(1)
         os.close(answers[1])
         self.pid, self._requests, self._answers = pid, os.fdopen(requests[1], "w"), os.fdopen(answers[0])
+        self._remotes: dict[int, Remote] = {}
         self.needs_objects = False
         """Whether the tests have tried to give the reply something other than plain data."""
 
     def __missing__(self, name: str) -> Any:
-        return self.ask("find", name)
+        return self.setdefault(name, self.ask("find", name))
 
     def ask(self, action: str, /, *arguments: Any, **named: Any) -> Any:
-        print(json.dumps([action, pack((arguments, named), self._handle)]), file=self._requests, flush=True)
+        exchange = Exchange(self._number_of, lambda number: self._remotes.setdefault(number, Remote(self, number)))
+        print(exchange.dumps((action, arguments, named)), file=self._requests, flush=True)
         if not (line := self._answers.readline()):
             os._exit(1)  # An error could be one that the tests expect.
-        answer, given = json.loads(line), [*arguments, *named.values()]
-        for place, packed in answer["changed"]:
-            argument = given[place]
-            argument.clear()
-            (argument.update if type(argument) in (dict, set) else argument.extend)(self._unpack(packed))
-        if "error" in answer:
-            kind = getattr(builtins, answer["error"][0])
-            if not issubclass(kind, Exception):
-                os._exit(1)
-            raise kind(*self._unpack(answer["error"][1]))
-        return given[answer["argument"]] if "argument" in answer else self._unpack(answer["result"])
+        outcome, value = exchange.loads(line)
+        if outcome in ("argument", "result"):
+            return arguments[value] if outcome == "argument" else value
+        if not issubclass(kind := getattr(builtins, outcome), BaseException):
+            os._exit(1)
+        raise kind(*value)
 
-    def _unpack(self, packed: Any) -> Any:
-        return unpack(packed, lambda number: Remote(self, number))
-
-    def _handle(self, value: Any) -> Any:
+    def _number_of(self, value: Any) -> int:
         if type(value) is not Remote:
             self.needs_objects = True
             raise SystemExit(1)
-        return ["object", value._number]
+        return value._number
 
 
 def run_apart(job: dict[str, Any], reply: Reply) -> None:
@@ -200,6 +269,7 @@ def run_apart(job: dict[str, Any], reply: Reply) -> None:
 
     ctypes.CDLL(None).prctl(PR_SET_DUMPABLE, 0, 0, 0, 0)  # Or the reply could reach this process through /proc.
     reply.update({name: value for name, value in vars(builtins).items() if name not in job["under_test"]})
+    reply["__honest__"] = lambda value: value  # Only plain data is ever compared here.
     new_module()["__getattr__"] = lambda name: getattr(builtins, name) if name.startswith("__") else reply[name]
     path = sys.path[:]
     sys.path[:] = filter(None, path)  # The reply can write modules in the working folder.
@@ -224,12 +294,17 @@ def run_together(job: dict[str, Any]) -> None:
 
         owners += [unittest, unittest.TestCase, unittest.TestResult, unittest.TextTestRunner]
     before = [(vars(owner), name, value) for owner in owners for name, value in vars(owner).items() if callable(value)]
-    relied_on = {"__honest__", *job["built_ins"]}
+    relied_on = {name: getattr(builtins, name) for name in ("__honest__", *job["built_ins"])}
     sys.addaudithook(refuse_tracing)
     for steps in (solution, tests):
         execute(steps, names)
-        assert not relied_on & names.keys()
+        assert all(_stands_for(names.get(name, original), original) for name, original in relied_on.items())
         assert not [name for space, name, value in before if space.get(name) is not value]
+
+
+def _stands_for(found: Any, built_in: Any) -> bool:
+    """`from math import *` hides `pow`, and means no harm."""
+    return found is built_in or (type(found) is BuiltinFunctionType and found.__name__ == built_in.__name__)
 
 
 def refuse_tracing(event: str, arguments: Any) -> None:

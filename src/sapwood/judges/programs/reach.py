@@ -11,8 +11,8 @@ from typing import NamedTuple
 from sapwood.judges.programs.replies import DEFINITIONS, FUNCTIONS, IMPORTS, statements_of
 
 PURE_MODULES = {"cmath", "copy", "itertools", "math", "pytest", "random", "re", "string", "time", "typing", "unittest"}
-"""Tests can use these without sharing anything with the reply, apart from `SHARED_STATE`."""
-SHARED_STATE = {"mock", "seed", "assertLogs", "assertWarns", "warns"}
+"""Tests can use these without sharing anything with the reply, apart from `SHARING`."""
+SHARING = {"mock", "seed", "assertLogs", "assertWarns", "warns", "Generator"}
 DATA_ATTRIBUTES = {
     name for kind in (str, bytes, list, dict, set, int, float, Random) for name in dir(kind) if not name.startswith("_")
 } | {"exception", "args"}
@@ -46,7 +46,7 @@ def reach(source: str, opening: str, entry_point: str) -> Reach:
     built_ins = {name for name in taken if hasattr(builtins, name) and not name.startswith("_")}
     taken = (taken - built_ins - {"__name__"}) | _bound(_walk([node for node in nodes if _is_from_reply(node)]))
     if not (taken or under_test):  # The task can only be to write a function that has a built-in's name.
-        under_test = built_ins
+        under_test = {name for name in built_ins if name.islower()}
     given = ["from __future__ import annotations", *map(ast.unparse, [*imports, *assumed, *helpers])]
     only_data = _are_functions(taken - under_test, nodes) and not _share_objects(tests, nodes)
     return Reach(only_data, ["\n".join(given)], sorted(under_test), sorted(built_ins - under_test))
@@ -64,7 +64,7 @@ def _share_objects(tests: list[ast.stmt], nodes: list[ast.AST]) -> bool:
     used = _loaded(nodes)
     for node in nodes:
         match node:
-            case ast.Attribute(attr=name) | ast.alias(name=name) if name in SHARED_STATE:
+            case ast.Attribute(attr=name) | ast.alias(name=name) if name in SHARING:
                 return True
             case ast.Attribute(attr=name) if not (name in DATA_ATTRIBUTES or name.startswith(("assert", "fail"))):
                 if not _loaded([node.value]) & {"self", *modules}:

@@ -70,7 +70,11 @@ class _Guard(ast.NodeTransformer):
 
 
 def _honest(side: ast.expr) -> ast.expr:
-    return side if isinstance(side, ast.Constant | ast.Starred) else ast.Call(ast.Name("__honest__"), [side], [])
+    """`mock.ANY` equals everything too, but it is the tests' own."""
+    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in ast.walk(side)}
+    if isinstance(side, ast.Constant | ast.Starred) or "ANY" in names:
+        return side
+    return ast.Call(ast.Name("__honest__"), [side], [])
 
 
 def runnable(source: str, entry_point: Any) -> list[str]:
