@@ -13,6 +13,7 @@ import tiny
 from sapwood.sampling.chat import LocalModel
 from sapwood.sampling.endpoint import server as server_module
 from sapwood.sampling.endpoint.asking import ChatAsk, CompletionAsk
+from sapwood.sampling.request import Generation
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}}}]
@@ -147,6 +148,7 @@ def test_a_reply_with_calls_can_be_sent_back(server):
         ({"n": 129}, "n: .* 128"),
         ({"stop": ["a"] * 17}, "stop: .* 16"),
         ({"messages": HELLO * 10_001}, "messages: .* 10000"),
+        ({"extra_body": {"messages": [{}] * 250_001}}, "250,000 opening brackets"),
         ({"tools": TOOLS * 513}, "tools: .* 512"),
         ({"messages": [{"role": "assistant", "tool_calls": TOOLS * 513}]}, "messages.0.tool_calls: .* 512"),
         ({"extra_body": dict.fromkeys(map(str, range(101)), 1)}, "may have 100 settings"),
@@ -209,6 +211,24 @@ def test_other_faults_have_openais_form_too(server, monkeypatch):
     monkeypatch.setattr(server_module, "MOST_REPLIES", 2)
     with pytest.raises(openai.RateLimitError):
         chat(server, n=3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_requests_that_arrive_together_do_not_pass_the_limit_together(server, stream, monkeypatch):
+    monkeypatch.setattr(server_module, "MOST_REPLIES", 5)
+    burst = server_module.ModelServer("tiny", server.sampler)
+
+    async def finish(request, on_token=None):
+        return Generation(finish_reason="stop")
+
+    async def send():
+        body = {"messages": HELLO, "n": 2, "stream": stream}
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(burst.app()), base_url="http://test") as client:
+            return await asyncio.gather(*(client.post("/v1/chat/completions", json=body) for _ in range(6)))
+
+    monkeypatch.setattr(server.sampler, "generate", finish)
+    assert sorted(response.status_code for response in asyncio.run(send())) == [200] * 2 + [429] * 4
+    assert burst.replies == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -17,6 +17,8 @@ from starlette.types import Receive, Scope, Send
 from sapwood.concurrency import task_group
 from sapwood.errors import RunError
 
+MOST_BRACKETS = 250_000
+"""Counted before a request is parsed, which holds up all the others for as long as its lists and objects take."""
 Body = TypeVar("Body", bound=BaseModel)
 Handler = Callable[[Request], Awaitable[Response | dict[str, Any]]]
 
@@ -35,12 +37,14 @@ class ApiError(Exception):
 
 
 async def read(request: Request, schema: type[Body]) -> Body:
+    body = await request.body()
+    if body.count(b"{") + body.count(b"[") > MOST_BRACKETS:
+        raise ApiError(f"A request may have {MOST_BRACKETS:,} opening brackets and braces at most. Send less.")
     try:
-        return schema.model_validate_json(await request.body())
+        return schema.model_validate_json(body)
     except ValidationError as error:
-        detail = max(
-            error.errors(include_input=False), key=lambda found: len(found["loc"])
-        )  # Of a union, the nearest miss.
+        # Of a union, the nearest miss.
+        detail = max(error.errors(include_input=False), key=lambda found: len(found["loc"]))
         param = ".".join(str(part) for part in detail["loc"] if isinstance(part, int) or part.isidentifier())
         message = detail["msg"].removeprefix("Value error, ")[:500]
         raise ApiError(f"{param}: {message}" if param else message, param or None) from None

@@ -88,7 +88,7 @@ class ModelServer:
         prompt = within_context(tuple(given), codec)
         if max(prompt) >= (vocabulary := self.sampler.engine.model.config.vocab_size):
             raise ApiError(f"prompt: this model's token ids are below {vocabulary}, not {max(prompt)}.", "prompt")
-        generations = await together(map(self._generate, self._requests(ask, prompt)))
+        generations = await together(map(self.sampler.generate, self._requests(ask, prompt)))
         choices = []
         for index, generation in enumerate(generations):
             tokens, reason = generation.tokens, generation.finish_reason
@@ -130,22 +130,27 @@ class ModelServer:
 
         await asyncio.shield(whole())  # A client that leaves must not stop it halfway.
 
-    def _requests(self, ask: Ask, prompt: Tokens, will_continue: bool = False) -> list[Request]:
-        if self.replies + ask.n > MOST_REPLIES:
+    def _admit(self, replies: int) -> None:
+        """They count from now until this request's task ends, which for a stream is after its handler returns."""
+        if self.replies + replies > MOST_REPLIES:
             raise ApiError(f"{self.replies} replies are running or waiting. Try again later.", status=429)
+
+        def release(_: asyncio.Task[Any]) -> None:
+            self.replies -= replies
+
+        task = asyncio.current_task()
+        assert task
+        task.add_done_callback(release)
+        self.replies += replies
+
+    def _requests(self, ask: Ask, prompt: Tokens, will_continue: bool = False) -> list[Request]:
+        self._admit(ask.n)
         sampling = ask.sampling(DEFAULT_TOKENS)
         room = self.codec.context_length - len(prompt)
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
         seed = secrets.randbits(63) if ask.seed is None else ask.seed
         seeds = [seed, *(derive_seed(seed, index) for index in range(1, ask.n))]
         return [Request(prompt, sampling, seed, will_continue=will_continue) for seed in seeds]
-
-    async def _generate(self, request: Request, on_token: Callable[[Generation], None] | None = None) -> Generation:
-        self.replies += 1
-        try:
-            return await self.sampler.generate(request, on_token)
-        finally:
-            self.replies -= 1
 
     async def _sample_to_the_end(
         self, request: Request, choice: Generation, grown: asyncio.Event | None = None
@@ -170,7 +175,7 @@ class ModelServer:
             written = len(choice.tokens)
             rest = replace(request.sampling, max_new_tokens=request.sampling.max_new_tokens - written)
             resumed = replace(request, prompt=(*request.prompt, *choice.tokens), sampling=rest, written=written)
-            take(part := await self._generate(resumed, take_when_due if grown else None))
+            take(part := await self.sampler.generate(resumed, take_when_due if grown else None))
             choice.finish_reason = part.finish_reason
 
     async def _growth(self, requests: list[Request], choices: list[Generation]) -> AsyncIterator[None]:
