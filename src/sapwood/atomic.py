@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,24 +13,26 @@ from sapwood.errors import RunError
 
 
 @contextmanager
-def replacing(target: Path, failures: tuple[type[Exception], ...] = ()) -> Iterator[Path]:
+def replacing(target: Path, failures: tuple[type[Exception], ...] = (), shared: bool = False) -> Iterator[Path]:
     """A hidden path, at which the block makes a file or a folder. Once that is on disk, it becomes `target`.
 
     `failures` are the errors besides OSError by which the block's libraries say that they could not write.
+    With `shared`, other processes may be writing it too, and take turns.
     """
     draft = target.with_name(f".{target.name}.draft")
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        delete(draft)
-        try:
-            yield draft
-            for path in (*draft.rglob("*"), draft):
-                _flush(path)
-            if draft.is_dir() and target.is_dir():
-                discard(target)
-            draft.replace(target)
-        finally:
+        with FileLock(target.with_name(f".{target.name}.lock")) if shared else nullcontext():
             delete(draft)
+            try:
+                yield draft
+                for path in (*draft.rglob("*"), draft):
+                    _flush(path)
+                if draft.is_dir() and target.is_dir():
+                    discard(target)
+                draft.replace(target)
+            finally:
+                delete(draft)
         _flush(target.parent)
     except Exception as error:
         # The tokenizers library raises a bare Exception with Rust's words.
@@ -43,14 +45,9 @@ def replacing(target: Path, failures: tuple[type[Exception], ...] = ()) -> Itera
 
 @contextmanager
 def writing(target: Path, shared: bool = False) -> Iterator[BinaryIO]:
-    """An open file that becomes `target`. With `shared`, other processes may be writing it too, and take turns."""
-    with ExitStack() as stack:
-        if shared:
-            try:
-                stack.enter_context(FileLock(target.with_name(f".{target.name}.lock")))
-            except OSError as error:
-                raise RunError(f"Cannot write {target}: {error.strerror}. Any earlier file is unchanged.") from error
-        yield stack.enter_context(stack.enter_context(replacing(target)).open("wb", buffering=1 << 20))
+    """An open file that becomes `target`."""
+    with replacing(target, shared=shared) as draft, draft.open("wb", buffering=1 << 20) as file:
+        yield file
 
 
 def discard(folder: Path) -> None:

@@ -20,7 +20,7 @@ from sapwood.config.base import Section
 from sapwood.config.load import validate
 from sapwood.curate.operators import Context
 from sapwood.errors import ConfigError, RunError
-from sapwood.judges.remote import secret
+from sapwood.judges.remote import openai_key
 from sapwood.records import Message
 
 CACHE_FILE = "replies-v1.db"
@@ -44,21 +44,11 @@ class Connection(Section):
     """For 429, 5xx and lost connections. The waits grow, and add up to about a minute."""
 
     def key(self) -> str:
-        """OPENAI_API_KEY goes only to the endpoint that it was set for."""
-        if self.api_key:
-            key = self.api_key.get_secret_value()
-        elif self.api_key_env:
-            key = secret(self.api_key_env, "model_params.api_key_env")
-        else:
-            usual = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
-            key = (
-                os.environ.get("OPENAI_API_KEY", "")
-                if (self.base_url or usual).rstrip("/") == usual.rstrip("/")
-                else ""
-            )
-        if not (key.isascii() and key.strip().isprintable()):
-            raise ConfigError("The model's API key has characters that a key cannot have. Copy it again.")
-        return key.strip()
+        if not self.api_key:
+            return openai_key(self.base_url, self.api_key_env, "model_params.api_key_env")
+        if not ((key := self.api_key.get_secret_value().strip()).isascii() and key.isprintable()):
+            raise ConfigError("model_params.api_key has characters that a key cannot have. Copy it again.")
+        return key
 
 
 class ReplyCache:

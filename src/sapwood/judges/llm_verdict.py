@@ -9,7 +9,7 @@ import openai
 from annotated_types import Gt
 
 from sapwood.errors import ConfigError
-from sapwood.judges.remote import Refused, secret, tls_context
+from sapwood.judges.remote import Refused, openai_key, tls_context
 from sapwood.judges.scores import JudgeFailure
 from sapwood.records import Message
 
@@ -67,16 +67,13 @@ async def llm(
 
 
 def credentials(base_url: str | None, api_key_env: str | None) -> str:
-    """The key to send. OPENAI_API_KEY goes only to the endpoint that it was set for."""
+    """The key to send."""
     if base_url and not re.match(r"https?://[^/@]+(/|$)", base_url):
         raise ConfigError("llm's base_url: expected an address such as http://127.0.0.1:8000/v1, with no password.")
-    if api_key_env:
-        return secret(api_key_env, "llm's api_key_env")
-    if base_url is None and os.environ.get("OPENAI_API_KEY"):
-        return secret("OPENAI_API_KEY", "llm")
-    if base_url is None and not os.environ.get("OPENAI_BASE_URL"):
+    key = openai_key(base_url, api_key_env, "llm's api_key_env")
+    if not (key or base_url or os.environ.get("OPENAI_BASE_URL")):
         raise ConfigError("llm: give args.base_url for your own endpoint, or export OPENAI_API_KEY.")
-    return "none"
+    return key or "none"
 
 
 def _grade(verdict: str, scale: float) -> float:

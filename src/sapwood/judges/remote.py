@@ -39,6 +39,16 @@ def secret(variable: str, key: str) -> str:
     return value
 
 
+def openai_key(base_url: str | None, variable: str | None, key: str) -> str:
+    """From `variable`, which the setting `key` names. OPENAI_API_KEY goes only to the endpoint that it was set for."""
+    if variable:
+        return secret(variable, key)
+    usual = os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
+    if (base_url or usual).rstrip("/") == usual.rstrip("/") and os.environ.get("OPENAI_API_KEY", "").strip():
+        return secret("OPENAI_API_KEY", key)
+    return ""
+
+
 def service(config: JudgeConfig) -> Callable[..., Any]:
     headers = {"Content-Type": "application/json"}
     if config.token_env:

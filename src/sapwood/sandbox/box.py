@@ -12,8 +12,8 @@ from threading import Event
 from typing import Any, ClassVar, Self, TypeVar
 from uuid import uuid4
 
-from pydantic import ValidationError
-
+from sapwood.config.base import Section
+from sapwood.config.load import validate
 from sapwood.config.sandbox import SandboxConfig
 from sapwood.errors import ConfigError
 from sapwood.sandbox.backend import MB, Backend, Capture, Command, Result, SandboxError, SandboxFileError
@@ -25,6 +25,12 @@ MAX_COMMAND_BYTES = 128 * 1024 - 1  # The kernel's limit on one argument.
 CANNOT_EXECUTE = 126
 READ = '[ -f "$1" ] || { echo "no such file" >&2; exit 1; }; cat < "$1"'
 WRITE = 'mkdir -p -- "$(dirname -- "$1")" && cat > "$1"'
+
+
+class _Settings(Section):
+    """So that a problem's place is given as in a config."""
+
+    sandbox: SandboxConfig
 
 
 def open_here(config: SandboxConfig, restore: Path | None, name: str) -> Backend:
@@ -68,11 +74,9 @@ class Sandbox:
     ) -> None:
         if files is not None:
             settings["files"] = files
-        try:
-            self.config = config if config and not settings else SandboxConfig(**dict(config or {}) | settings)
-        except ValidationError as error:
-            problems = [f"{'.'.join(map(str, ('sandbox', *each['loc'])))}: {each['msg']}" for each in error.errors()]
-            raise ConfigError(*problems) from None
+        if settings or not config:
+            config = validate(_Settings, {"sandbox": dict(config or {}) | settings}).sandbox
+        self.config = config
         self.task_id = re.sub(r"[^A-Za-z0-9_.-]", "_", task_id or "").lstrip("_.-") or f"sapwood-{uuid4().hex[:12]}"
         self.name = self.task_id
         self._restore = Path(restore).absolute() if restore else None

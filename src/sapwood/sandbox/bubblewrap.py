@@ -16,7 +16,7 @@ from sapwood.config.sandbox import SYSTEM_FOLDERS, SandboxConfig
 from sapwood.errors import ConfigError
 from sapwood.sandbox import snapshot
 from sapwood.sandbox.backend import KILLED, MB, Capture, Command, Limit, Result, SandboxError, environment, mount_points
-from sapwood.sandbox.layers import Layer, copy, empty, from_files
+from sapwood.sandbox.layers import Layer, copy, empty
 from sapwood.sandbox.limits import ARCHITECTURES, measure, seccomp_filter
 from sapwood.sandbox.scratch import hand_over, is_reachable, stand_in
 from sapwood.sandbox.workspace import Workspace
@@ -50,7 +50,7 @@ class Bubblewrap:
                 raise ConfigError(
                     f"sandbox.read_only: {path} is in a folder that only root may enter. Move it to /opt, say."
                 )
-        layers = snapshot.restore(restore) if restore else [from_files(config.files)]
+        layers = snapshot.first_layers(config.files, restore)
         return cls(config, Workspace(layers, overlay, config.disk_mb * MB))
 
     def fork(self, name: str) -> "Bubblewrap":

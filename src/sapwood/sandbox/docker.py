@@ -19,7 +19,6 @@ from sapwood.config.sandbox import SandboxConfig
 from sapwood.errors import import_extra
 from sapwood.sandbox import snapshot
 from sapwood.sandbox.backend import MB, Command, Limit, Result, SandboxError, environment, mount_points
-from sapwood.sandbox.layers import from_files
 from sapwood.sandbox.listing import flatten
 
 docker = import_extra("docker", "docker")
@@ -97,7 +96,7 @@ class Container:
 
     @classmethod
     def open(cls, config: SandboxConfig, restore: Path | None, name: str) -> "Container":
-        layers = snapshot.restore(restore) if restore else [from_files(config.files)]
+        layers = snapshot.first_layers(config.files, restore)
         files = flatten([layer.listing for layer in layers], {})
         with _engine("make a container"), ExitStack() as undo:
             address = config.docker_host

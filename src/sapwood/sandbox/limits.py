@@ -70,13 +70,17 @@ def measure(first_process: int, memory_limit: int) -> Usage:
                         elif file.st_dev != shm_device:
                             usage.unlinked += file.st_blocks * 512
 
-    resident = {process: 1024 * _total(process / "status", b"RssAnon|RssShmem|VmSwap") for process in processes}
+    resident = {process: _resident(process) for process in processes}
     if usage.memory + sum(resident.values()) > memory_limit:  # Look closer, counting shared pages only once.
         for process in processes:
             exact = 1024 * _total(process / "smaps_rollup", b"Pss_Anon|Pss_Shmem|SwapPss")
-            resident[process] = exact or 1024 * _total(process / "status", b"RssAnon|RssShmem|VmSwap")
+            resident[process] = exact or _resident(process)
     usage.memory += sum(resident.values())
     return usage
+
+
+def _resident(process: Path) -> int:
+    return 1024 * _total(process / "status", b"RssAnon|RssShmem|VmSwap")
 
 
 def _total(file: Path, fields: bytes) -> int:

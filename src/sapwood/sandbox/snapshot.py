@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, StringConstraints, ValidationError
 
 from sapwood.atomic import writing
 from sapwood.errors import ConfigError
-from sapwood.sandbox.layers import Layer, empty, shared, sharing
+from sapwood.sandbox.layers import Layer, empty, from_files, shared, sharing
 from sapwood.sandbox.listing import Entry, Listing, open_source, write
 from sapwood.sandbox.scratch import Folder
 
@@ -100,6 +100,11 @@ def save(layers: Sequence[Layer], path: Path) -> None:
     for old in path.glob(f"layer-{'[0-9a-f]' * 32}.*"):
         if old not in archives:
             old.unlink()
+
+
+def first_layers(files: Path | None, saved: Path | None) -> list[Layer]:
+    """What a new sandbox starts from."""
+    return restore(saved) if saved else [from_files(files)]
 
 
 def restore(path: Path) -> list[Layer]:
