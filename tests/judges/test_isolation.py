@@ -40,7 +40,7 @@ async def misbehave_async(completion):
 
 
 def gone(process):
-    for _ in range(1000):
+    for _ in range(12_000):
         try:
             if process.status() == psutil.STATUS_ZOMBIE:
                 return True

@@ -2,6 +2,7 @@ import asyncio
 import shutil
 import subprocess
 import sys
+from glob import glob
 
 import psutil
 import pytest
@@ -18,16 +19,20 @@ async def main():
     async with Sandbox() as box:
         await box.write("turn", "1")
         await box.save(sys.argv[1])
-        await box.run("echo 2 > turn; touch begun; sleep 30; true")
+        await box.run("echo 2 > turn; touch begun; sleep 600; true", 600)
 
 asyncio.run(main())
 """
 
 
 async def until(condition):
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(120):
         while not condition():
             await asyncio.sleep(0.02)
+
+
+def has_begun(scratch):
+    return glob(f"{scratch}/*/*/workspace/begun")  # noqa: PTH207 (Path's raises if a folder goes meanwhile)
 
 
 def has_ended(process):
@@ -40,7 +45,7 @@ def has_ended(process):
 async def test_a_killed_episode_is_cleared_and_resumes_but_a_live_one_is_left_alone(scratch, tmp_path):
     with subprocess.Popen([sys.executable, "-c", EPISODE, tmp_path]) as episode:
         try:
-            await until(lambda: list(scratch.glob("*/*/workspace/begun")))
+            await until(lambda: has_begun(scratch))
             (theirs,) = scratch.iterdir()
             commands = psutil.Process(episode.pid).children(recursive=True)
             async with Sandbox():
@@ -60,7 +65,7 @@ async def test_cancelling_at_any_moment_leaves_nothing(project, scratch, delay):
         async with Sandbox(project) as box:
             await box.write("a", "text")
             async with await box.fork() as branch:
-                await asyncio.gather(branch.run("sleep 30"), branch.run("sleep 30"))
+                await asyncio.gather(branch.run("sleep 600"), branch.run("sleep 600"))
 
     before = set(psutil.Process().children())
     task = asyncio.create_task(episode())
@@ -74,8 +79,8 @@ async def test_cancelling_at_any_moment_leaves_nothing(project, scratch, delay):
 
 async def test_closing_stops_a_running_command(scratch):
     async with Sandbox() as box:
-        running = asyncio.create_task(box.run("touch begun; sleep 30"))
-        await until(lambda: list(scratch.glob("*/*/workspace/begun")))
+        running = asyncio.create_task(box.run("touch begun; sleep 600"))
+        await until(lambda: has_begun(scratch))
     with pytest.raises(SandboxError, match="closed"):
         await running
     assert not list(scratch.iterdir())

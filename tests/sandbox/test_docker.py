@@ -2,13 +2,13 @@
 
 import io
 import shutil
+import socket
 import subprocess
 import sys
 import tarfile
 import tempfile
 import threading
 import time
-from pathlib import Path
 
 import pytest
 
@@ -36,9 +36,10 @@ def address():
         podman = ["podman", "--storage-driver=vfs", "--events-backend=none", "--cgroup-manager=cgroupfs"]
         podman += [f"--{option}={folder}/{option}" for option in ("root", "runroot", "tmpdir", "network-config-dir")]
         subprocess.run([*podman, "import", "-q", "-", IMAGE], input=tar_of("file", b""), check=True)
-        with subprocess.Popen([*podman, "system", "service", "--time=120", f"unix://{folder}/api.sock"]) as service:
-            while service.poll() is None and not Path(folder, "api.sock").exists():
-                time.sleep(0.05)
+        with subprocess.Popen([*podman, "system", "service", "--time=600", f"unix://{folder}/api.sock"]) as service:
+            with socket.socket(socket.AF_UNIX) as probe:
+                while service.poll() is None and probe.connect_ex(f"{folder}/api.sock"):
+                    time.sleep(0.05)
             yield f"unix://{folder}/api.sock"
             service.terminate()
 

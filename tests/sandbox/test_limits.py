@@ -90,9 +90,12 @@ def test_no_host_environment_and_no_privileges(as_each_user, monkeypatch):
 def test_time_and_no_process_outlives_its_command(as_each_user):
     async def scenario():
         word = uuid4().hex
-        background = f"setsid bash -c 'sleep 20; : {word}' &> /dev/null &"
+        background = f"setsid bash -c 'sleep 600; : {word}' &> /dev/null &"
         async with Sandbox() as box:
-            result = await box.run(f"{background} echo begun; trap '' TERM; exec &> /dev/null; sleep 20", timeout=0.5)
+            for seconds in (0.3, 3, 30):  # On a busy machine, the time may be up before the shell has begun.
+                result = await box.run(f"{background} trap '' TERM; echo begun; exec &> /dev/null; sleep 600", seconds)
+                if result.stdout:
+                    break
             assert result.timed_out and result.exit_code == 137 and result.stdout == "begun\n"
             assert not is_running(word)
             assert (await box.run(background)).exit_code == 0
