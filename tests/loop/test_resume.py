@@ -331,3 +331,15 @@ def test_a_secret_among_a_judges_arguments_is_not_saved(tiny_model, tmp_path):
     assert all(column(tmp_path, "reward"))
     assert "scale: 2" in (tmp_path / "config.yaml").read_text()
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"swordfish" in path.read_bytes()]
+
+
+def test_a_resume_without_a_checkpoint_says_that_it_is_not_starting_afresh(tiny_model, tmp_path, monkeypatch, capsys):
+    def full(*_):
+        raise RunError("The disk is full.")
+
+    with monkeypatch.context() as patch, pytest.raises(RunError):
+        patch.setattr(Checkpoints, "saving", full)
+        runs.trainer(tiny_model, tmp_path).fit(ROWS)
+    assert "stored batches" not in "".join(capsys.readouterr())
+    runs.trainer(tiny_model, tmp_path).fit(ROWS)
+    assert "Steps up to 3 come from their stored batches" in "".join(capsys.readouterr())

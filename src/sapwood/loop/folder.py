@@ -35,6 +35,8 @@ def run_in_folder(checked: Checked, place: Place) -> None:
         with Monitor(config, steps, done + 1) as monitor:
             for warning in checked.warnings:
                 monitor.warn(warning)
+            if config.mode == "both" and (stored := store.last_batch()) > done:
+                monitor.note(f"Steps up to {stored} come from their stored batches, with no sampling or judging.")
             run_to_end(_run(checked, store, monitor, place))
 
 
