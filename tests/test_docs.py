@@ -13,7 +13,7 @@ from sapwood.config.schema import Config
 from sapwood.config.yaml_text import parse_yaml
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # The page on migrating names other programs' files and keys too.
 each_own_page = pytest.mark.parametrize("page", [p for p in PAGES if p.name != "migrating.md"], ids=lambda p: p.name)
