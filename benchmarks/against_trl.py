@@ -269,6 +269,10 @@ def parse(arguments=None):
     parser.add_argument("--trl-micro-batch", type=int, choices=[1, 2, 4, 8, 16, 32], help="the largest to try")
     parser.add_argument("--side", choices=["sapwood", "trl"], help="run one side and print JSON")
     options = parser.parse_args(arguments)
+    if set(options.workloads) - set(WORKLOADS):
+        parser.error(f"the workloads are {', '.join(WORKLOADS)}")
+    if options.steps is not None and options.steps < 2:
+        parser.error("--steps must be at least 2, as the first is not timed")
     if options.side:
         options.model, options.steps = options.model or CPU_MODEL, options.steps or CPU_STEPS
     return options

@@ -12,7 +12,7 @@ from sapwood.learn.optimiser import VALUE_HEAD, Optimiser, learning_rate_factor
 from sapwood.learn.reference import Reference
 from sapwood.learn.samples import Sample
 from sapwood.learn.walk import TreeWalk
-from sapwood.model.hardware import free_bytes, wait_for
+from sapwood.model.hardware import CreepGuard, free_bytes, wait_for
 from sapwood.model.language_model import LanguageModel
 from sapwood.model.loading import load_model, load_trainable_model
 
@@ -42,12 +42,14 @@ class Learner:
         room = _room(self.model, sum(weight.nbytes for weight in originals.values()))
         self.budget = train.tokens_per_pass or _tokens_per_pass(room, self.model.device)
         self.room = 0 if train.tokens_per_pass else room
+        self._creep = CreepGuard()
         self.interrupted = Event()
         """Set it from another thread to abandon an update."""
 
     def update(self, samples: Sequence[Sample], step: int, steps: int, own_version: int | None = None) -> Figures:
         """`own_version` marks the tokens that this model sampled itself with its present weights, if any."""
         self.model.weights_will_change()
+        self._creep.check()
         self.optimiser.allocate()
         objective = self.objective(samples, own_version)
         factor = learning_rate_factor(self.train, step, steps)

@@ -62,6 +62,25 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+class CreepGuard:
+    """oneDNN's small, lasting objects settle between freed tensors, so the heap creeps up as shapes vary.
+
+    Handing the gaps back has a price, as the next update faults its pages in again. So it waits until they have grown.
+    """
+
+    def __init__(self) -> None:
+        self._limit: float | None = None
+
+    def check(self) -> None:
+        """Call it once a step, when little is held."""
+        resident = psutil.Process().memory_info().rss
+        if self._limit is None:
+            self._limit = 1.05 * resident
+        elif resident > self._limit:
+            return_freed_memory()
+            self._limit = None
+
+
 def keep_freed_memory() -> None:
     """Stop glibc from handing large blocks back to the system, which then faults them in again page by page."""
     if platform.libc_ver()[0] == "glibc":

@@ -47,6 +47,20 @@ class _Linear(torch.autograd.Function):
         )
 
 
+class _Gate(torch.autograd.Function):
+    """SiLU is computed again going backward, which saves a seventh of a layer's activations."""
+
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        return silu(gate).mul_(up)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        gate, up = ctx.saved_tensors
+        return torch.ops.aten.silu_backward(grad * up, gate), silu(gate).mul_(grad)
+
+
 class Linears:
     """Takes over the large linear layers of a network, where oneDNN can run them."""
 
@@ -73,7 +87,7 @@ class Linears:
     def gated(self, gate: nn.Module, up: nn.Module, inputs: Tensor) -> Tensor:
         if (gate_weights := self._packed_weights((gate,))) and (up_weights := self._packed_weights((up,))):
             return _combined_product(inputs, _product(inputs, *gate_weights, "swish"), *up_weights, "mul")
-        return silu(gate(inputs)) * up(inputs)
+        return _Gate.apply(gate(inputs), up(inputs))
 
     def drop_packed_weights(self) -> None:
         self._packed.clear()
