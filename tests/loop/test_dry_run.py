@@ -35,7 +35,7 @@ def test_it_reports_and_writes_nothing(tiny_model, tmp_path, capsys):
 def test_it_warns_of_cut_off_replies_and_equal_rewards(tiny_model, tmp_path, capsys):
     runs.trainer(tiny_model, tmp_path, judges=["exact"], rollout={"max_new_tokens": 1}).dev(ROWS)
     report = printed(capsys)
-    assert "cut off" in report
+    assert report.count("cut off") == 1
     assert "do not vary" in report
 
 

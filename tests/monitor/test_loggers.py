@@ -147,7 +147,12 @@ def test_wandb_without_a_key_is_refused_and_not_prompted_for(wandb, monkeypatch)
 
 @pytest.mark.parametrize(
     ("logger", "message"),
-    [("wandb", r"\[wandb\]"), ("tensorboard", r"\[tensorboard\]"), ("wanb", "mean 'wandb'"), (print, "subclass")],
+    [
+        ("wandb", "pip install 'wandb"),
+        ("tensorboard", "pip install 'tensorboard"),
+        ("wanb", "mean 'wandb'"),
+        (print, "subclass"),
+    ],
 )
 def test_a_logger_that_cannot_work_is_refused_before_anything_is_written(tmp_path, monkeypatch, logger, message):
     monkeypatch.setitem(sys.modules, "wandb", None)

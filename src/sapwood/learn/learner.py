@@ -49,13 +49,13 @@ class Learner:
     def update(self, samples: Sequence[Sample], step: int, steps: int, own_version: int | None = None) -> Figures:
         """`own_version` marks the tokens that this model sampled itself with its present weights, if any."""
         self.model.weights_will_change()
-        self._creep.check()
         self.optimiser.allocate()
         objective = self.objective(samples, own_version)
         factor = learning_rate_factor(self.train, step, steps)
         for _ in range(self.train.passes):
             self.backward(samples, objective)
             grad_norm = self.optimiser.step(factor)
+        self._creep.check()
         wait_for(self.model.device)  # Or else the next stage would be charged for it.
         figures = self.summarise(objective.sums)
         return {**figures, "grad_norm": grad_norm, "learning_rate": self.train.learning_rate * factor}

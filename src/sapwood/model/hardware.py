@@ -72,7 +72,7 @@ class CreepGuard:
         self._limit: float | None = None
 
     def check(self) -> None:
-        """Call it once a step, when little is held."""
+        """Call it after each update, when little is held."""
         resident = psutil.Process().memory_info().rss
         if self._limit is None:
             self._limit = 1.05 * resident

@@ -64,7 +64,7 @@ def _normalise(inputs: Tensor, norm: Any) -> Tensor:
 
 
 class _RMSNorm(torch.autograd.Function):
-    """On a CPU, torch's own is a chain of steps in fp32, which saves five times the memory for going backward."""
+    """On a CPU, torch's own is a chain of steps in fp32, which keeps five times as much for going backward."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:

@@ -17,13 +17,14 @@ class Monitor:
     """Stores, shows and logs a run's steps from `first_step` on. Entering it drops what is stored of those steps.
 
     Only the process that trains keeps the record. In the modes `explore` and `bench`, and with `dry`, a monitor
-    writes no file and starts no logger.
+    writes no file and starts no logger. With `dry`, it also leaves the warnings about steps to its caller.
     """
 
     def __init__(self, config: Config, total_steps: int, first_step: int = 1, *, dry: bool = False) -> None:
         self._config = config
         self._total_steps = total_steps
         self._first_step = first_step
+        self._dry = dry
         self._records = config.mode in ("both", "train") and not dry
         self._loggers = check(config) if self._records else {}
         self._feeds: list[Feed] = []
@@ -75,6 +76,8 @@ class Monitor:
         sampled = step % settings.samples_every == 0 or step in (1, self._total_steps)
         for feed in self._feeds:
             feed.send(stored, samples=sample_table(groups, settings.samples) if sampled else [])
+        if self._dry:
+            return
         latest = dict(row)  # with its NaNs
         rows = self._rows if self._remember(latest) else [latest]
         for about, text in findings(rows, groups, self._config, max(1, min(PATIENCE, self._total_steps))):
