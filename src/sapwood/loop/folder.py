@@ -10,6 +10,7 @@ from sapwood.loop.preflight import Checked
 from sapwood.loop.schedule import Schedule
 from sapwood.loop.standing import clear_false_start
 from sapwood.loop.training import open_loop
+from sapwood.model.hardware import return_freed_memory
 from sapwood.monitor import Monitor
 from sapwood.monitor.history import EVALS, read_history
 from sapwood.store import RunStore
@@ -38,6 +39,7 @@ def run_in_folder(checked: Checked, place: Place) -> None:
             if config.mode == "both" and (stored := store.last_batch()) > done:
                 monitor.note(f"Steps up to {stored} come from their stored batches, with no sampling or judging.")
             run_to_end(_run(checked, store, monitor, place))
+    return_freed_memory()  # A script or a notebook goes on, and the heap would keep gigabytes.
 
 
 async def _run(checked: Checked, store: RunStore, monitor: Monitor, place: Place) -> None:
