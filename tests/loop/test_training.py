@@ -26,7 +26,7 @@ FAST = {"steps": 25, "prompts_per_step": 4, "learning_rate": 1e-2}
         {},
         {"precision": "bf16"},
         {"train": {"algorithm": "ppo"}},
-        {"train": {"lora_rank": 8, "kl_coef": 0.001, "passes": 2, "learning_rate": 3e-2}},
+        {"train": {"lora_rank": 8, "kl_coef": 0.001, "passes": 2, "learning_rate": 3e-2, "prompts_per_step": 12}},
         {"synchronizer": {"sync_offset": 1}, "rollout": {"partial": 2}, "judges": [runs.digits_at_once]},
     ],
     ids=["grpo", "bf16", "ppo", "lora", "overlap"],
