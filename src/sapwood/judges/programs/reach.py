@@ -1,4 +1,4 @@
-"""What tests need of a reply. It is read from the row alone, so no reply can choose how it is tested."""
+"""What tests need of a reply, as far as the row shows it. If they pass it an object after all, the harness adapts."""
 
 import ast
 import builtins
