@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 @contextmanager
 def tuned_process() -> Iterator[None]:
     """Holds while a policy is open, so that a user's own loop runs as `sapwood run` does."""
+    keep_freed_memory()  # Before the model's thread starts: an arena of its own would map large blocks anew each time.
     with collecting_rarely():
         yield
     return_freed_memory()  # A script or a notebook goes on, and the heap would keep gigabytes.
