@@ -6,7 +6,7 @@ import weakref
 import pytest
 from engines import assert_logprobs_are_the_models, branching_requests, engine_for, generate, twins
 
-from sapwood.policy.sampling import tree_batch
+from sapwood.policy.sampling import pool, tree_batch
 from sapwood.policy.sampling.request import Request, Sampling
 from sapwood.policy.sampling.row import Row
 
@@ -25,6 +25,27 @@ def test_a_later_turn_reuses_the_keys_of_its_reply():
     second = [Request((*prompt, *generation.tokens, 5, 6, 7), Sampling(5), 3) for generation in first]
     assert_logprobs_are_the_models(twins()[1], second, generate(engine, second))
     assert engine.batch.cache.computed_tokens - before == 2 * 3
+
+
+def test_a_kept_conversation_holds_each_of_its_pages_once():
+    engine, context = engine_for(ends=()), tuple(range(30))
+    for turn in range(5):
+        (reply,) = generate(engine, [Request(context, Sampling(10), turn, will_continue=True)])
+        context = (*context, *reply.tokens)
+        assert engine.batch.pages.used == len(engine.batch.pages.columns(0, len(context) - 1))
+        context += (5, 6, 7)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_only_a_large_pool_hands_back_what_it_has_outgrown(family, monkeypatch):
+    returns = []
+    monkeypatch.setattr(pool, "return_freed_memory", lambda: returns.append(True))
+    requests = [Request((1, 2), Sampling(1), 0)]
+    generate(engine_for(twins(family)[0]), requests)
+    assert not returns
+    monkeypatch.setattr(pool, "LARGE_POOL_BYTES", 1)
+    generate(engine := engine_for(twins(family)[0]), requests)
+    assert len(returns) == len(engine.batch.pool.layers) + len(engine.batch.pool.states)
 
 
 def test_kept_replies_make_way_when_memory_is_short():

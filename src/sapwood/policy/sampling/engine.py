@@ -88,9 +88,6 @@ class Engine:
     def _decode(self, batch: RunningRows, rows: list[Row]) -> list[Row]:
         drafts = self._drafter.propose(rows, partial(self._draft_room, batch))
         logits = batch.next_logits(drafts)
-        if isinstance(batch, TreeBatch):  # A model with routers takes no drafts, so each row has one route.
-            for row, route in zip(rows, self.model.routing.last_routes(len(rows))):
-                row.generation.routes.append(route)
         self._extend(rows, logits[: len(rows)])
         finished = self._endings.finished(rows)
         if drafts:

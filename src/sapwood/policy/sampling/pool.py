@@ -9,9 +9,12 @@ from torch import Tensor
 from sapwood.policy.model.attention import KeysValues
 from sapwood.policy.model.language_model import LanguageModel
 from sapwood.policy.sampling.pages import Pages
+from sapwood.support.tuning import return_freed_memory
 
 # On a GPU each growth costs a new CUDA graph. On a CPU, what is not used yet adds to the peak memory.
 GROWTH = {"cpu": 1.25, "cuda": 2.0}
+# The heap seldom reuses what a pool has outgrown. From this size on, that costs more than faulting pages in again.
+LARGE_POOL_BYTES = 2**29
 # Here the layers that attend in fp32 keep their keys in the model's type, which loses nothing and suits Tensor Cores.
 NARROW_KEYS_ON = ("cuda",)
 
@@ -43,14 +46,17 @@ class Pool:
         if needed > self.page_capacity:
             roomy = int(needed * self._growth)
             self.page_capacity = min(roomy, self._pages.limit + 1) if needed <= self._pages.limit + 1 else roomy
+            size = self.page_capacity * self.page_size * self._model.bytes_per_token
             for index, (keys, values) in enumerate(self.layers):  # One at a time, so the pool is never held twice.
                 self.layers[index] = _grown(keys, self.page_capacity), _grown(values, self.page_capacity)
+                self._return_outgrown(size)
 
     def fit_rows(self, count: int) -> None:
         if self.states and count > self.row_capacity:
             self.row_capacity = max(count, min(int(self.row_capacity * self._growth), self.most_rows))
             for index, states in enumerate(self.states):
                 self.states[index] = _grown(states, self.row_capacity)
+                self._return_outgrown(self.row_capacity * self._model.bytes_per_state)
 
     def read(self, pages: Sequence[int], places: Sequence[int]) -> KeysValues:
         """The tokens at `places` of these pages, when they are laid end to end."""
@@ -99,6 +105,10 @@ class Pool:
 
     def state_of(self, row: int) -> State:
         return [states[row].clone() for states in self.states]
+
+    def _return_outgrown(self, size: int) -> None:
+        if size >= LARGE_POOL_BYTES and self._model.device.type == "cpu":
+            return_freed_memory()
 
     def _copy(self, tensors: list[Tensor], sources: Sequence[int], targets: Sequence[int]) -> None:
         if tensors and sources:

@@ -59,6 +59,8 @@ class PrefixCache:
             if not segment.pages:
                 columns = self.pages.columns(segment.start, segment.stop)
                 segment.pages, segment.written = self.pages.hold(table[columns.start : columns.stop]), True
+        for segment in reversed(path_to(leaf)):
+            self._share_first_page(segment)
         if state and leaf is not self.root:
             self.states[leaf] = state
             self.trim_states()
@@ -89,6 +91,12 @@ class PrefixCache:
         for segment in path_to(leaf):
             table[segment.start // self.pages.size :] = segment.pages
         return table
+
+    def _share_first_page(self, segment: CachedSegment) -> None:
+        """If the parent ends within that page, its own last page has nothing that this one lacks."""
+        if isinstance(parent := segment.parent, CachedSegment) and segment.start % self.pages.size:
+            replaced, parent.pages[-1:] = parent.pages[-1:], self.pages.hold(segment.pages[:1])
+            self.pages.release(replaced)
 
     def _settle(self, segment: CachedSegment) -> None:
         """Drop or mark as idle a segment that may have lost its last use, and so on upward."""

@@ -121,7 +121,11 @@ class TreeBatch:
             positions += range(positions[index] + 1, positions[index] + 1 + len(draft))
             drafted_for += [index] * len(draft)
         owners = [*range(len(self.rows)), *drafted_for] if drafts else slice(None)
-        return self._decoder.logits(np.array(tokens), np.array(positions), self._shifts[owners], self._tables[owners])
+        logits = self._decoder.logits(np.array(tokens), np.array(positions), self._shifts[owners], self._tables[owners])
+        # A model with routers takes no drafts, so each row has one route.
+        for row, route in zip(self.rows, self.model.routing.last_routes(len(self.rows))):
+            row.generation.routes.append(route)
+        return logits
 
     def remove(self, rows: Sequence[Row]) -> None:
         for row in rows:
