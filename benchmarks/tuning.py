@@ -16,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from importlib import import_module
 from statistics import median
 
@@ -42,11 +42,6 @@ def plain_gate(gate, up):
     return import_module("torch.nn.functional").silu(gate) * up
 
 
-def plain_softmax_backward(grad, probabilities):
-    weighted = grad * probabilities
-    return weighted - probabilities * weighted.sum(-1, keepdim=True)
-
-
 def unfused_linear(inputs, other, weight, bias, operation):
     return getattr(import_module("sapwood.support.tuning").onednn_linear(inputs, weight, bias), f"{operation}_")(other)
 
@@ -58,20 +53,20 @@ PIECES = {
     "helper_threads": ("short", "support.tuning:dismiss_helper_threads", nothing),
     "keep_freed_memory": ("short", "support.tuning:keep_freed_memory", nothing),
     "return_freed_memory": ("short", "support.tuning:return_freed_memory", nothing),
-    "creep_guard": ("short", "support.tuning:CreepGuard.check", nothing),
+    "creep_guard": ("ragged", "support.tuning:CreepGuard.check", nothing),
     "onednn_sampling": ("short", "support.tuning:onednn_takes", nothing),
     "onednn_fused_outputs": ("short", "support.tuning:onednn_linear_with", unfused_linear),
     "onednn_fp32_training": ("fp32", "policy.model.linear:_Linear.apply", "linear"),
-    "softmax_backward": ("long", "support.tuning:softmax_backward", plain_softmax_backward),
     "rms_norm": ("long", "policy.model.llama:_normalise", plain_norm),
     "gate": ("long", "policy.model.linear:_Gate.apply", plain_gate),
 }
-# The policy's settings, the prompts in a step, their length, the replies to each, and their length.
+# The policy's settings, the prompts in a step, their range of lengths, the replies to each, and their length.
 WORKLOADS = {
-    "short": ({}, 4, 40, 8, 16),
-    "busy": ({}, 2, 40, 8, 8),  # Another process keeps one core busy, as a judge would.
-    "fp32": ({"precision": "fp32"}, 2, 40, 8, 8),
-    "long": ({"lora_rank": 16}, 2, 400, 2, 4),
+    "short": ({}, 4, (40, 56), 8, 16),
+    "ragged": ({}, 2, (40, 500), 4, 8),  # Each step has new shapes.
+    "busy": ({}, 2, (40, 56), 8, 8),  # Other processes keep every core busy, as judges would.
+    "fp32": ({"precision": "fp32"}, 2, (40, 56), 8, 8),
+    "long": ({"lora_rank": 16}, 2, (400, 416), 2, 4),
 }
 
 
@@ -101,12 +96,12 @@ def work(model, workload, pieces):
     import torch
 
     torch.ones(10**6).exp()  # A script that has computed anything has an OpenMP team on its own thread.
-    settings, prompts, prompt_length, replies, reply_length = WORKLOADS[workload]
+    settings, prompts, prompt_lengths, replies, reply_length = WORKLOADS[workload]
     draws = random.Random(0)
     with policy_class(model, device="cpu", **settings) as policy, tempfile.TemporaryDirectory() as folder:
         print(time.process_time(), flush=True)
         while sys.stdin.readline().strip():
-            lengths = [prompt_length + draws.randrange(16) for _ in range(prompts)]
+            lengths = [draws.randrange(*prompt_lengths) for _ in range(prompts)]
             batch = [draws.choices(range(32, 250), k=length) for length in lengths]
             started = time.perf_counter()
             samples = [one for group in policy.sample(batch, replies, max_new_tokens=reply_length) for one in group]
@@ -146,7 +141,9 @@ def compare(piece, model, seconds):
     worker = [__file__, "--model", model, "--worker", workload]
     with running(*worker) as tuned, running(*worker, piece) as plain:
         start = answer(plain) / answer(tuned)
-        with running("-c", "while True: pass") if workload == "busy" else nullcontext():
+        with ExitStack() as others:
+            for _ in os.sched_getaffinity(0) if workload == "busy" else ():
+                others.enter_context(running("-c", "while True: pass"))
             ratios, round_seconds = [], 0
             while len(ratios) < 3 or time.monotonic() + round_seconds < deadline:
                 times = {process: step(process) for process in ((tuned, plain) if len(ratios) % 2 else (plain, tuned))}

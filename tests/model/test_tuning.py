@@ -29,8 +29,8 @@ def test_dismissing_helper_threads_neither_hangs_a_forked_child_nor_changes_thei
 
 def test_freed_memory_goes_back_only_once_the_process_has_grown(monkeypatch):
     returned, guard = [], tuning.CreepGuard()
-    for step, resident in enumerate([100, 104, 90, 106, 120, 125, 127]):
+    for step, resident in enumerate([100, 104, 90, 106, 120, 125, 127, 60, 125, 127]):
         monkeypatch.setattr(psutil.Process, "memory_info", lambda _, rss=resident: SimpleNamespace(rss=rss))
         monkeypatch.setattr(tuning, "return_freed_memory", partial(returned.append, step))
         guard.check()
-    assert returned == [3, 6]
+    assert returned == [3, 6, 9]

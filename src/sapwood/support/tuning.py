@@ -47,7 +47,7 @@ def shorten_spinning() -> None:
 
     It has an effect only before torch is imported.
     """
-    os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 
 def dismiss_helper_threads() -> None:
@@ -106,18 +106,18 @@ class CreepGuard:
     """
 
     def __init__(self) -> None:
-        self._limit: float | None = None
+        self._limit, self._has_no_gaps = 0.0, True
 
     def check(self) -> None:
         """Call it after each update, when little is held."""
         import psutil
 
         resident = psutil.Process().memory_info().rss
-        if self._limit is None:
-            self._limit = 1.05 * resident
+        if self._has_no_gaps:  # A small step does not lower the limit, since large ones will come again.
+            self._limit, self._has_no_gaps = max(self._limit, 1.05 * resident), False
         elif resident > self._limit:
             return_freed_memory()
-            self._limit = None
+            self._has_no_gaps = True
 
 
 # Private operators
@@ -180,10 +180,3 @@ def rms_norm_with_scales(inputs: "Tensor", weight: "Tensor", epsilon: float) -> 
     import torch
 
     return torch._fused_rms_norm(inputs, inputs.shape[-1:], weight, epsilon)
-
-
-def softmax_backward(grad: "Tensor", probabilities: "Tensor") -> "Tensor":
-    """The gradient of the scores from that of their softmax over the last axis."""
-    import torch
-
-    return torch._softmax_backward_data(grad, probabilities, -1, probabilities.dtype)

@@ -14,7 +14,6 @@ from torch.nn.functional import pad
 from sapwood.policy.model.attention import capped
 from sapwood.policy.model.prefix_attention import attend_to_prefix, prefix_gradients
 from sapwood.policy.model.tiles import ROUND_QUERIES, Tile, Tiling
-from sapwood.support.tuning import softmax_backward
 
 
 class TiledAttention(torch.autograd.Function):
@@ -56,7 +55,8 @@ class TiledAttention(torch.autograd.Function):
             if outside:
                 scores_grad = weights_grad.sub_(_by_head(means, tile.queries).to(grad.dtype)).mul_(weights)
             else:
-                scores_grad = softmax_backward(weights_grad, weights)
+                weighted = weights_grad.mul_(weights)
+                scores_grad = weighted.addcmul_(weights, weighted.sum(-1, keepdim=True), value=-1)
             if cap_slope is not None:
                 scores_grad *= cap_slope
             _put(query_grad, tile.queries, torch.bmm(scores_grad, tile_keys))
