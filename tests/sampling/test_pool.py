@@ -3,6 +3,7 @@
 import random
 import weakref
 
+import psutil
 import pytest
 from engines import assert_logprobs_are_the_models, branching_requests, engine_for, generate, twins
 
@@ -37,15 +38,21 @@ def test_a_kept_conversation_holds_each_of_its_pages_once():
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
-def test_only_a_large_pool_hands_back_what_it_has_outgrown(family, monkeypatch):
-    returns = []
-    monkeypatch.setattr(pool, "return_freed_memory", lambda: returns.append(True))
-    requests = [Request((1, 2), Sampling(1), 0)]
-    generate(engine_for(twins(family)[0]), requests)
-    assert not returns
-    monkeypatch.setattr(pool, "LARGE_POOL_BYTES", 1)
-    generate(engine := engine_for(twins(family)[0]), requests)
-    assert len(returns) == len(engine.batch.pool.layers) + len(engine.batch.pool.states)
+def test_a_large_pool_moves_once_and_takes_memory_only_as_it_is_used(family, monkeypatch):
+    (model, plain), requests = twins(family), branching_requests(12)
+    monkeypatch.setattr(pool, "LARGE_POOL_BYTES", min(40 * model.bytes_per_token, 3 * model.bytes_per_state or 2**30))
+    engine = engine_for(model, (), tokens=2**31 // model.bytes_per_token, states=200)
+    rows, resident = list(map(Row, requests)), psutil.Process().memory_info().rss
+    engine.step([Row(Request((1, 2), Sampling(9), 0))])
+    assert pool_bytes(engine) < pool.LARGE_POOL_BYTES
+    engine.step(rows[:6])
+    moved = engine.batch.pool.layers[0][0]
+    engine.step(rows[6:])
+    while engine.busy:
+        engine.step()
+    assert engine.batch.pool.layers[0][0] is moved
+    assert psutil.Process().memory_info().rss - resident < pool_bytes(engine) / 4
+    assert_logprobs_are_the_models(plain, requests, [row.generation for row in rows])
 
 
 def test_kept_replies_make_way_when_memory_is_short():

@@ -47,7 +47,7 @@ def shorten_spinning() -> None:
 
     It has an effect only before torch is imported.
     """
-    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
+    os.environ.setdefault("GOMP_SPINCOUNT", "4000")
 
 
 def dismiss_helper_threads() -> None:

@@ -1,6 +1,8 @@
 """The sampler's tensors: keys and values in pages, and the running rows' states. They grow as they are needed."""
 
-from collections.abc import Sequence
+import mmap
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import torch
@@ -13,7 +15,7 @@ from sapwood.support.tuning import return_freed_memory
 
 # On a GPU each growth costs a new CUDA graph. On a CPU, what is not used yet adds to the peak memory.
 GROWTH = {"cpu": 1.25, "cuda": 2.0}
-# The heap seldom reuses what a pool has outgrown. From this size on, that costs more than faulting pages in again.
+# Each growth copies the pool, and the heap seldom reuses the old one. At this size, a CPU maps the whole budget once.
 LARGE_POOL_BYTES = 2**29
 # Here the layers that attend in fp32 keep their keys in the model's type, which loses nothing and suits Tensor Cores.
 NARROW_KEYS_ON = ("cuda",)
@@ -42,21 +44,20 @@ class Pool:
 
     def fit_pages(self) -> None:
         """Make room for every page that has been handed out."""
-        needed = self._pages.end
+        needed, most = self._pages.end, self._pages.limit + 1
         if needed > self.page_capacity:
             roomy = int(needed * self._growth)
-            self.page_capacity = min(roomy, self._pages.limit + 1) if needed <= self._pages.limit + 1 else roomy
-            size = self.page_capacity * self.page_size * self._model.bytes_per_token
+            most = most if needed <= most else roomy
+            self.page_capacity, grow = self._growing(roomy, most, self.page_size * self._model.bytes_per_token)
             for index, (keys, values) in enumerate(self.layers):  # One at a time, so the pool is never held twice.
-                self.layers[index] = _grown(keys, self.page_capacity), _grown(values, self.page_capacity)
-                self._return_outgrown(size)
+                self.layers[index] = grow(keys), grow(values)
 
     def fit_rows(self, count: int) -> None:
         if self.states and count > self.row_capacity:
-            self.row_capacity = max(count, min(int(self.row_capacity * self._growth), self.most_rows))
+            roomy, most = max(count, int(self.row_capacity * self._growth)), max(count, self.most_rows)
+            self.row_capacity, grow = self._growing(roomy, most, self._model.bytes_per_state)
             for index, states in enumerate(self.states):
-                self.states[index] = _grown(states, self.row_capacity)
-                self._return_outgrown(self.row_capacity * self._model.bytes_per_state)
+                self.states[index] = grow(states)
 
     def read(self, pages: Sequence[int], places: Sequence[int]) -> KeysValues:
         """The tokens at `places` of these pages, when they are laid end to end."""
@@ -106,9 +107,13 @@ class Pool:
     def state_of(self, row: int) -> State:
         return [states[row].clone() for states in self.states]
 
-    def _return_outgrown(self, size: int) -> None:
-        if size >= LARGE_POOL_BYTES and self._model.device.type == "cpu":
-            return_freed_memory()
+    def _growing(self, wanted: int, most: int, bytes_each: int) -> tuple[int, Callable[[Tensor], Tensor]]:
+        """The new capacity, and what gives a tensor that length."""
+        length = min(wanted, most)
+        if self._model.device.type != "cpu" or length * bytes_each < LARGE_POOL_BYTES:
+            return length, partial(_grown, length=length)
+        return_freed_memory()  # The pool leaves the heap, so what the last update freed there is of no use to it.
+        return most, partial(_mapped, length=most)
 
     def _copy(self, tensors: list[Tensor], sources: Sequence[int], targets: Sequence[int]) -> None:
         if tensors and sources:
@@ -123,5 +128,13 @@ class Pool:
 def _grown(tensor: Tensor, length: int) -> Tensor:
     """Zeros, because a masked place is still multiplied by its weight of 0."""
     larger = tensor.new_zeros(length, *tensor.shape[1:])
+    larger[: len(tensor)] = tensor
+    return larger
+
+
+def _mapped(tensor: Tensor, length: int) -> Tensor:
+    """Like `_grown`, but the zeros take no memory until they are written."""
+    zeros = mmap.mmap(-1, length * tensor.shape[1:].numel() * tensor.itemsize, access=mmap.ACCESS_COPY)
+    larger = torch.frombuffer(zeros, dtype=tensor.dtype).view(length, *tensor.shape[1:])
     larger[: len(tensor)] = tensor
     return larger
