@@ -90,22 +90,32 @@ def run_sapwood(options, rows, workload, output):
     return [(row["step_seconds"], row["sampled_tokens"], row["trained_tokens"]) for row in metrics]
 
 
-def run_trl(options, rows, workload, output):
+def correct(completions, answer, **_):
+    import sapwood
+
+    return [sapwood.judges.math(completion=c[0]["content"], answer=a) for c, a in zip(completions, answer)]
+
+
+def trl_dtype():
+    import torch
+
+    capabilities = torch.cpu.get_capabilities()
+    bf16 = torch.cuda.is_available() or any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if bf16 else torch.float32
+
+
+def trl_steps(model, rows, workload, output, settings, **arguments):
+    """The seconds and the reply tokens of each step of TRL's GRPO. `arguments` are for its trainer."""
     import datasets
-    import peft
     import torch
     import transformers
     import trl
 
     tokens, ends = [], []
 
-    def reward(completions, completion_ids, answer, **_):
+    def reward(completions, completion_ids, **columns):
         tokens.append(sum(map(len, completion_ids)))
-        if not workload.real_judge:
-            return varied(completions)
-        import sapwood
-
-        return [sapwood.judges.math(completion=c[0]["content"], answer=a) for c, a in zip(completions, answer)]
+        return (correct if workload.real_judge else varied)(completions, **columns)
 
     class Clock(transformers.TrainerCallback):
         def on_train_begin(self, *_, **__):
@@ -114,31 +124,34 @@ def run_trl(options, rows, workload, output):
 
         on_step_end = on_train_begin
 
-    gpu = torch.cuda.is_available()
-    capabilities = torch.cpu.get_capabilities()
-    bf16 = gpu or any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    micro_batch = options.trl_micro_batch or workload.trl_micro_batch
-    settings = trl.GRPOConfig(
+    config = trl.GRPOConfig(
         output_dir=output,
-        use_cpu=not gpu,
+        use_cpu=not torch.cuda.is_available(),
         bf16=False,
         gradient_checkpointing=False,
-        model_init_kwargs={"dtype": torch.bfloat16 if bf16 else torch.float32},
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=workload.prompts * GROUP // micro_batch,
+        per_device_train_batch_size=workload.trl_micro_batch,
+        gradient_accumulation_steps=workload.prompts * GROUP // workload.trl_micro_batch,
         num_generations=GROUP,
         max_completion_length=workload.new_tokens,
         learning_rate=LEARNING_RATE,
-        max_steps=options.steps,
         shuffle_dataset=False,
         save_strategy="no",
         report_to="none",
-        **TRL_GENERATION[options.trl_generation or "generate"],
+        **settings,
     )
-    dataset = datasets.Dataset.from_list(rows)
+    trl.GRPOTrainer(model, reward, config, datasets.Dataset.from_list(rows), callbacks=[Clock()], **arguments).train()
+    return [(end - start, count) for start, end, count in zip(ends, ends[1:], tokens)]
+
+
+def run_trl(options, rows, workload, output):
+    import peft
+
+    workload = replace(workload, trl_micro_batch=options.trl_micro_batch or workload.trl_micro_batch)
+    generation = TRL_GENERATION[options.trl_generation or "generate"]
+    settings = {"max_steps": options.steps, "model_init_kwargs": {"dtype": trl_dtype()}, **generation}
     lora = peft.LoraConfig(r=options.lora_rank, target_modules="all-linear") if options.lora_rank else None
-    trl.GRPOTrainer(options.model, reward, settings, dataset, callbacks=[Clock()], peft_config=lora).train()
-    return [(end - start, count, count) for start, end, count in zip(ends, ends[1:], tokens)]
+    steps = trl_steps(options.model, rows, workload, output, settings, peft_config=lora)
+    return [(seconds, count, count) for seconds, count in steps]
 
 
 def measure(options):

@@ -7,14 +7,11 @@ cuts images into tiles, and both keep the vision tower and its projector frozen.
 import argparse
 import random
 import tempfile
-import time
-import zlib
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
 
+from against_trl import GROUP, LEARNING_RATE, Workload, apart, trl_dtype, trl_steps, varied
 from PIL import Image, ImageDraw
 
-MODEL, GROUP, LEARNING_RATE = "HuggingFaceTB/SmolVLM-256M-Instruct", 8, 1e-6
+MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 IMAGE_OPTIONS = {"do_image_splitting": False}
 
 
@@ -24,11 +21,6 @@ def row(number):
         circle = (chance.randint(80, 432), chance.randint(80, 432), chance.randint(30, 80))
         ImageDraw.Draw(picture).regular_polygon(circle, chance.randint(3, 8), fill=tuple(chance.randbytes(3)))
     return {"prompt": [{"role": "user", "content": "Describe this picture in detail."}], "image": picture}
-
-
-def varied(completions, **_):
-    """A reward that differs between replies, so that no group can be skipped."""
-    return [zlib.crc32(reply[0]["content"].encode()) / 2**32 for reply in completions]
 
 
 def run_sapwood(options, rows, output):
@@ -46,50 +38,14 @@ def run_sapwood(options, rows, output):
 
 
 def run_trl(options, rows, output):
-    import datasets
-    import torch
     import transformers
-    import trl
 
-    tokens, ends = [], []
-
-    def reward(completions, completion_ids, **_):
-        tokens.append(sum(map(len, completion_ids)))
-        return varied(completions)
-
-    class Clock(transformers.TrainerCallback):
-        def on_train_begin(self, *_, **__):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            ends.append(time.perf_counter())
-
-        on_step_end = on_train_begin
-
-    from sapwood.policy.model.hardware import choose_device, choose_dtype
-
-    device = choose_device("auto")
-    model = transformers.AutoModelForImageTextToText.from_pretrained(options.model, dtype=choose_dtype("auto", device))
+    model = transformers.AutoModelForImageTextToText.from_pretrained(options.model, dtype=trl_dtype())
     model.model.vision_model.requires_grad_(False)
     model.model.connector.requires_grad_(False)
-    settings = trl.GRPOConfig(
-        output_dir=output,
-        use_cpu=device.type == "cpu",
-        bf16=False,
-        gradient_checkpointing=False,
-        per_device_train_batch_size=GROUP,
-        gradient_accumulation_steps=options.prompts,
-        num_generations=GROUP,
-        max_completion_length=options.new_tokens,
-        learning_rate=LEARNING_RATE,
-        max_steps=options.steps,
-        shuffle_dataset=False,
-        save_strategy="no",
-        report_to="none",
-    )
     processor = transformers.AutoProcessor.from_pretrained(options.model, padding_side="left", **IMAGE_OPTIONS)
-    dataset = datasets.Dataset.from_list(rows)
-    trl.GRPOTrainer(model, reward, settings, dataset, processing_class=processor, callbacks=[Clock()]).train()
-    return [(end - start, count) for start, end, count in zip(ends, ends[1:], tokens)]
+    workload = Workload(0, options.new_tokens, real_judge=False, trl_micro_batch=GROUP, prompts=options.prompts)
+    return trl_steps(model, rows, workload, output, {"max_steps": options.steps}, processing_class=processor)
 
 
 def measure(run, options):
@@ -107,8 +63,7 @@ if __name__ == "__main__":
     parser.add_argument("--new-tokens", type=int, default=32)
     options, figures = parser.parse_args(), {}
     for side, run in {"trl": run_trl, "sapwood": run_sapwood}.items():
-        with ProcessPoolExecutor(1, get_context("spawn")) as process:
-            figures[side] = process.submit(measure, run, options).result()
+        figures[side] = apart(measure, run, options)
     print("| side | s a step | trained tokens/s |\n|---|---|---|")
     for side, (seconds, speed) in figures.items():
         print(f"| {side} | {seconds:.2f} | {speed:.1f} |")

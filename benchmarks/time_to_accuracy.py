@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from against_trl import apart
+from against_trl import apart, correct
 
 import sapwood
 
@@ -65,9 +65,6 @@ def trl_curve(seed, steps, output, dtype):
     import trl
 
     curve, seconds = [], []
-
-    def correct(completions, answer, **_):
-        return [sapwood.judges.math(completion=c[0]["content"], answer=a) for c, a in zip(completions, answer)]
 
     class Clock(transformers.TrainerCallback):
         def on_step_begin(self, *_, **__):
