@@ -73,6 +73,7 @@ SAID = {"role": "assistant", "content": "ok"}
         ({"prompt": [user({"type": "image_url", "image_url": {"url": url_of(A)}}, "q")]}, ["[A]q"]),
         ({"prompt": [{"role": "user", "content": "q", "images": [url_of(A)]}]}, ["[A]q"]),
         ({"problem": "x <image> y<image>", "images": [{"bytes": file_of(A)}, {"image": B}]}, ["x [A] y[B]"]),
+        ({"prompt": [{"role": "user", "content": ["Is <image> a tag?", {"image": A}]}]}, ["Is [image] a tag?[A]"]),
         ({"conversations": [{"from": "human", "value": "<image>\nq"}, SAID], "image": A}, ["[A]\nq"]),
         ({"question": "q", "image_10": B, "image_2": A, "image_3": None}, ["[A][B]q"]),
     ],

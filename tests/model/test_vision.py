@@ -144,6 +144,12 @@ def test_placeholders_of_two_images_are_never_equal_even_after_a_pickle(saved):
     assert len(trunk.children) == 3 and not images.has_images(trunk.tokens)
 
 
+def test_text_that_spells_a_placeholder_does_not_take_a_later_images_place(saved):
+    renderer = sapwood.Policy(saved("idefics3")).renderer
+    spelt, plain = (renderer.render([asking(f"Is {word} a tag?", A, "And?", B)]) for word in ("<image>", "[image]"))
+    assert spelt == plain
+
+
 def test_text_that_spells_a_placeholder_stays_text(saved):
     renderer = sapwood.Policy(saved("idefics3")).renderer
     tokens = renderer.encode(renderer.render([asking(A, "What is <image>?")]))

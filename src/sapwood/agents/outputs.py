@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from sapwood.records import Message
-from sapwood.records.image_parts import IMAGE_MARK, is_picture, read_image, showing
+from sapwood.records.image_parts import IMAGE_MARK, is_picture, read_image, showing, without_marks
 from sapwood.records.images import Image
 from sapwood.sandbox import Result
 
@@ -41,9 +41,7 @@ def output_of(value: Any, limit: int, failed: bool = False) -> ToolOutput:
     # Each text is cut by itself, so that no image is lost with the middle of a long result.
     share = max(limit // max(sum(not _is_image(part) for part in values), 1), 2)
     texts = [None if _is_image(part) else _text_output(part, share, False) for part in values]
-    lines = [
-        name + (text.text.replace(IMAGE_MARK, "[image]") if text else IMAGE_MARK) for name, text in zip(names, texts)
-    ]
+    lines = [name + (without_marks(text.text) if text else IMAGE_MARK) for name, text in zip(names, texts)]
     images = tuple(map(read_image, filter(_is_image, values)))
     return ToolOutput("\n".join(lines), failed, False, any(text.truncated for text in texts if text), images)
 

@@ -9,7 +9,7 @@ from sapwood.data.media import media_part, refuse_media_keys
 from sapwood.data.rows import EMPTY, BadRow, kind
 from sapwood.errors import suggestion
 from sapwood.records import Message
-from sapwood.records.image_parts import IMAGE_MARK, TEXT_PARTS, is_image_part, showing, source_of
+from sapwood.records.image_parts import TEXT_PARTS, is_image_part, marked_parts, showing, source_of
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -104,8 +104,8 @@ def _pop_images(message: Message) -> list[Any]:
     beside = message.pop("images", None) or message.pop("image", None) or []
     images = beside if type(beside) is list else [beside]
     if type(parts := message.get("content")) is list:
+        message["content"] = marked_parts(parts, has_images_beside=bool(images))
         images = [*images, *filter(is_image_part, parts)]
-        message["content"] = [IMAGE_MARK if is_image_part(part) else part for part in parts]
     return [source_of(image) for image in images]
 
 

@@ -79,10 +79,27 @@ def with_images(message: Message, folders: Sequence[Path] = ()) -> Message:
     """A message in Sapwood's form, from one whose content may be parts, or which may have `images` beside it."""
     content, images = message.get("content"), list(message.get("images") or ())
     if isinstance(content, list):
+        message = message | {"content": "".join(map(_text_of, marked_parts(content, has_images_beside=bool(images))))}
         images += filter(is_image_part, content)
-        content = "".join(IMAGE_MARK if is_image_part(part) else _text_of(part) for part in content)
-        message = message | {"content": content}
     return showing(message, [read_image(image, folders) for image in images]) if images else message
+
+
+def marked_parts(parts: list[Any], has_images_beside: bool) -> list[Any]:
+    """With a mark for each image part. Text before one must not spell a mark, or it would take that image's place."""
+    last = 0 if has_images_beside else max((at for at, part in enumerate(parts) if is_image_part(part)), default=0)
+
+    def marked(at: int, part: Any) -> Any:
+        if is_image_part(part):
+            return IMAGE_MARK
+        if at < last and isinstance(part, dict) and isinstance(part.get("text"), str):
+            return part | {"text": without_marks(part["text"])}
+        return without_marks(part) if at < last and isinstance(part, str) else part
+
+    return [marked(at, part) for at, part in enumerate(parts)]
+
+
+def without_marks(text: str) -> str:
+    return text.replace(IMAGE_MARK, "[image]")
 
 
 def showing(message: Message, images: list[Any]) -> Message:
