@@ -6,6 +6,7 @@ import stored
 from sapwood.config.schema import Config
 from sapwood.monitor import Monitor
 from sapwood.monitor.rules import PATIENCE, findings
+from sapwood.records.item import Turn
 
 HEALTHY = {"reward": 0.4, "cut_off": 0.2, "no_signal": 0.5, "entropy": 1.0, "logprob_gap": 0.01, "staleness": 0}
 STUCK = {"no_signal": 1.0, "reward": 0.0}
@@ -122,3 +123,21 @@ def test_an_episode_with_no_room_left_does_not_blame_the_limit_on_one_reply(repl
     group.items[0].rollout.finish_reason = "length"
     [warning] = advice(rows({"cut_off": 1.0}), [group], Config(agent={}, rollout={"max_new_tokens": 8}))
     assert ("max_new_tokens" in warning, "no room left" in warning) == (is_at_the_limit, not is_at_the_limit)
+
+
+def test_an_outside_agents_short_replies_may_be_its_own_limit():
+    group = stored.group(0, [("123", 0.0)])
+    group.items[0].rollout.finish_reason = "length"
+    [warning] = advice(rows({"cut_off": 1.0}), [group], Config(agent=lambda base_url: None))
+    assert "the agent's own max_tokens" in warning and "rollout.max_new_tokens" not in warning
+
+
+def test_a_rewarded_role_that_never_plays_is_named():
+    group = stored.group(0)
+    for item, roles in zip(group.items, (["first"], ["first", "second"])):
+        item.agent.turns = [Turn(node=item.rollout.leaf, role=role) for role in roles]
+        item.agent.role_rewards = {"first": 1, "second": -1}
+    assert advice(rows({}), [group], Config()) == []
+    group.items[1].agent.role_rewards = {"first": 1, "secnod": -1}
+    [warning] = advice(rows({}), [group], Config())
+    assert "'secnod' was rewarded" in warning and "'first', 'second'" in warning

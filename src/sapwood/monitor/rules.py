@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from statistics import fmean
 
+from sapwood.config.agent import AgentConfig
 from sapwood.config.schema import Config
 from sapwood.monitor.history import Row
 from sapwood.records import Group
@@ -38,6 +39,7 @@ def _updates(rows: Sequence[Row]) -> list[Row]:
 def findings(rows: Sequence[Row], groups: Sequence[Group], config: Config, patience: int) -> Findings:
     """Warnings about the last `patience` of a run's `rows`, and about the `groups` of its latest step."""
     yield from _failures(groups)
+    yield from _unplayed_roles(groups)
     yield from _divergence(rows[-1] if rows else {})
     yield from _nothing_trained(rows[-1] if rows else {}, groups)
     cut_off = list(_cut_off(rows, groups, config, min(patience, CUT_OFF_PATIENCE)))
@@ -141,6 +143,16 @@ def _failing_judges(last: Sequence[Row], groups: Sequence[Group]) -> Findings:
             )
 
 
+def _unplayed_roles(groups: Sequence[Group]) -> Findings:
+    """One game may end before a role's first move. If every game does, its name is more likely misspelt."""
+    agents = [item.agent for group in groups for item in group.items]
+    played = {turn.role for agent in agents for turn in agent.turns}
+    for role in sorted({role for agent in agents for role in agent.role_rewards} - played if played else ()):
+        names = ", ".join(map(repr, sorted(played)))
+        sign = f"The role {role!r} was rewarded but had no turn in this step, so its rewards trained nothing."
+        yield f"role {role}", f"{sign} Check its name against the roles that played: {names}."
+
+
 def _divergence(row: Row) -> Findings:
     for key in ("loss", "grad_norm"):
         if row.get(key) is not None and not math.isfinite(row[key]):
@@ -156,7 +168,10 @@ def _what_cut_off(groups: Sequence[Group], config: Config) -> tuple[str, str]:
     replies = [takewhile(lambda node: node.author == "policy", reversed(leaf.path())) for leaf in leaves if leaf]
     if config.agent and replies and fmean(sum(node.length for node in reply) < limit for reply in replies) > MOST:
         fix = "Shorten the prompts or the tools' results, allow fewer turns, or use a model with a longer context."
-        return "cut off because the episode had no room left", fix
+        if isinstance(config.agent, AgentConfig):
+            return "cut off because the episode had no room left", fix
+        limits = "cut off by the agent's own max_tokens, or because the episode had no room left"
+        return limits, f"Have the agent ask for more. If it asks for enough: {fix[0].lower()}{fix[1:]}"
     return f"cut off at {limit} tokens", "Raise rollout.max_new_tokens, or end replies with rollout.stop."
 
 
