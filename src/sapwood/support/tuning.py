@@ -180,3 +180,20 @@ def rms_norm_with_scales(inputs: "Tensor", weight: "Tensor", epsilon: float) -> 
     import torch
 
     return torch._fused_rms_norm(inputs, inputs.shape[-1:], weight, epsilon)
+
+
+def layer_norm_backward(
+    grad: "Tensor", inputs: "Tensor", weight: "Tensor", scales: "Tensor", for_weight: bool
+) -> tuple["Tensor", "Tensor | None"]:
+    """The gradients of the inputs and of the weight, where each row's mean was 0."""
+    import torch
+
+    means, wanted = torch.zeros_like(scales), [True, for_weight, False]
+    backward = torch.ops.aten.native_layer_norm_backward
+    return backward(grad, inputs, weight.shape, means, scales, weight.float(), None, wanted)[:2]
+
+
+def silu_backward(grad: "Tensor", inputs: "Tensor") -> "Tensor":
+    import torch
+
+    return torch.ops.aten.silu_backward(grad, inputs)

@@ -15,7 +15,7 @@ from torch.nn.functional import silu
 from transformers.pytorch_utils import Conv1D
 
 from sapwood.policy.model.lora import can_copy_weights, merged_weight
-from sapwood.support.tuning import onednn_linear, onednn_linear_with, onednn_pack, onednn_takes
+from sapwood.support.tuning import onednn_linear, onednn_linear_with, onednn_pack, onednn_takes, silu_backward
 
 # Below this many weights, a product takes less time than oneDNN needs to set it up.
 SMALLEST_WEIGHT = 2**16
@@ -53,7 +53,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), silu(gate).mul_(grad)
+        return silu_backward(grad * up, gate), silu(gate).mul_(grad)
 
 
 class Linears:

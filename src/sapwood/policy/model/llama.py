@@ -16,7 +16,7 @@ from sapwood.policy.model.attention import AttentionLayout, LayerOptions, attend
 from sapwood.policy.model.linear import Linears
 from sapwood.policy.model.packing import Pack
 from sapwood.policy.model.remaking import remade
-from sapwood.support.tuning import rms_norm_with_scales
+from sapwood.support.tuning import layer_norm_backward, rms_norm_with_scales
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 
@@ -92,10 +92,7 @@ class _RMSNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         inputs, weight, scales = ctx.saved_tensors
-        size, wanted = len(weight), [True, ctx.needs_input_grad[1], False]
         # Layer norm has a fused kernel. Around a mean of zero, it differs only by a term for the mean's own gradient.
-        inputs_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward(
-            grad, inputs, [size], torch.zeros_like(scales), scales, weight.float(), None, wanted
-        )
-        means = (grad * weight).sum(-1, keepdim=True) * scales / size
+        inputs_grad, weight_grad = layer_norm_backward(grad, inputs, weight, scales, ctx.needs_input_grad[1])
+        means = (grad * weight).sum(-1, keepdim=True) * scales / len(weight)
         return inputs_grad.add_(means.to(grad.dtype)), weight_grad, None
