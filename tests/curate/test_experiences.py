@@ -117,9 +117,13 @@ def test_a_reply_that_has_failed_already_is_not_shaped(project):
     assert (first.failure, first.reward, second.reward) == ("its judge raised", 0, 3)
 
 
-@pytest.mark.parametrize(("loss", "below_average"), [(None, "failed"), ("sft", "left out")])
-def test_a_filter_takes_away_a_reward_but_not_a_penalty(project, loss, below_average):
-    config = project.experiences(["ops.py:polite"], run={"train": {"loss": loss}})
+@pytest.mark.parametrize(
+    ("train", "below_average"),
+    [({}, "failed"), ({"loss": "sft"}, "left out"), ({"algorithm": "raft.py:Raft"}, "left out")],
+)
+def test_a_filter_takes_away_a_reward_but_not_a_penalty(project, train, below_average):
+    (project.folder / "raft.py").write_text("import sapwood\nclass Raft(sapwood.Algorithm):\n    loss = 'sft'\n")
+    config = project.experiences(["ops.py:polite"], run={"train": train})
     group = stored.group(0, [("idiot", 1.0), ("idiot", 0.0), ("ok", 1.0), ("no", 0.0)])
     assert outcomes(process(config, group, group)) == ["left out", below_average, 1, 0]
     assert outcomes(process(config, stored.group(1, [("idiot", 0.1)] * 3))) == ["left out"] * 3

@@ -9,7 +9,7 @@ import pytest
 import runs
 import sapwood
 from sapwood.algorithms import ALGORITHMS
-from sapwood.errors import ConfigError, DataError
+from sapwood.errors import ConfigError, DataError, RunError
 
 MINE = """
 import sapwood
@@ -41,6 +41,37 @@ def test_it_trains_as_the_built_in_that_it_spells_out_and_resumes(form, tiny_mod
     assert runs.column(tmp_path / "mine", "steps_seen") == [1, 2, 1]
     expected = runs.column(tmp_path / "opmd", "grad_norm")
     assert any(expected) and runs.column(tmp_path / "mine", "grad_norm") == pytest.approx(expected, rel=1e-3)
+
+
+def test_a_loss_gets_the_starting_models_logprobs_or_is_told_how_to(tiny_model, tmp_path):
+    gaps = []
+
+    class Drifting(sapwood.Algorithm):
+        def loss(self, replies):
+            gaps.append(float((replies.old_logprobs - replies.reference_logprobs).abs().max()))
+            return -replies.logprobs
+
+    class Anchored(Drifting):
+        needs_reference = True
+
+    with pytest.raises(DataError, match="needs_reference = True"):
+        runs.trainer(tiny_model, tmp_path, train={"algorithm": Drifting}).dev(runs.ROWS)
+    runs.trainer(tiny_model, tmp_path, train={"algorithm": Anchored, "learning_rate": 1e-2}).fit(runs.ROWS)
+    assert gaps[0] < 1e-4 and gaps[-1] > 0.1 and runs.column(tmp_path, "kl")[-1] > 0
+
+
+def test_your_own_loop_asks_for_the_starting_models_logprobs_first(tiny_model):
+    def drift(replies):
+        return (replies.logprobs - replies.reference_logprobs).square()
+
+    with sapwood.Policy(tiny_model) as policy:
+        samples = [sapwood.Sample.from_tokens([1, 2], [3, 4])]
+        policy.forward_backward(samples, loss="sft")
+        policy.optim_step(learning_rate=1e-2)
+        with pytest.raises(RunError, match=r"policy\.logprobs"):
+            policy.forward_backward(samples, loss=drift)
+        policy.logprobs(samples, "reference")
+        assert policy.forward_backward(samples, loss=drift)["loss"] > 0.01
 
 
 def test_mistakes_are_named(tiny_model, tmp_path):

@@ -89,6 +89,11 @@ class Algorithm:
         """Whether the starting model is needed beside the one being trained."""
         return bool(self.settings.kl_coef) or self.data == "pair"
 
+    @property
+    def imitates(self) -> bool:
+        """Whether every reply that is kept is imitated, whatever its reward."""
+        return (self.settings.loss or self.loss) == "sft"
+
     def advantage_function(self) -> "Advantage | None":
         """`advantage`, or what `train.advantage` puts in its place."""
         from sapwood.policy.learn.advantages import ADVANTAGES, standardised
@@ -105,4 +110,4 @@ class Algorithm:
         chosen = self.settings.loss or self.loss
         setting = "train.loss" if self.settings.loss else f"{type(self).__name__}.loss"
         loss = replace(as_loss(load_code(chosen, setting, LOSSES)), setting=setting)
-        return replace(loss, pairs=True, reference=True) if self.data == "pair" else loss
+        return replace(loss, pairs=loss.pairs or self.data == "pair", reference=loss.reference or self.needs_reference)

@@ -26,7 +26,7 @@ def experience_pipeline(config: Config) -> "ExperiencePipeline | None":
     settings = CurationSettings.of(config) if config.data_processor else None
     if not (settings and settings.data_processor.experiences.active):
         return None
-    return ExperiencePipeline(settings, imitates=config.train.loss == "sft")
+    return ExperiencePipeline(settings, imitates=config.train.method.imitates)
 
 
 class ExperiencePipeline:

@@ -242,7 +242,7 @@ class Loop:
         count = train.prompts_per_step if own_data else train.demonstrations_per_step or train.prompts_per_step
         first = (step - 1 - own_data * train.sft_warmup_steps) * count
         draws = range(first, first + count)
-        # The store needs ids that no draw from data.train has. Only an item's `uid.env` says that it is imitated.
+        # The store needs ids that no draw from data.train has. An item's `uid.env` says that it is imitated.
         ids = draws if own_data else [-1 - draw for draw in draws]
         drawn = [self.runner.workflow.prepare(tasks.draw(draw, self.config.seed)) for draw in draws]
         groups = demonstration_groups(self.policy.renderer, drawn, ids, step, own_data and algorithm.data == "pair")

@@ -42,7 +42,7 @@ class ContentBlock(BaseModel):
 Blocks = Annotated[list[ContentBlock], Field(fail_fast=True), BeforeValidator(as_parts)]
 
 
-class Turn(BaseModel):
+class MessageParam(BaseModel):
     role: Literal["user", "assistant", "system"]
     content: Blocks
 
@@ -77,7 +77,7 @@ class OutputConfig(BaseModel):
 class MessagesRequest(ApiRequest):
     """The body of `POST /v1/messages`."""
 
-    messages: Annotated[list[Turn], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
+    messages: Annotated[list[MessageParam], Field(min_length=1, max_length=MOST_MESSAGES, fail_fast=True)]
     system: Blocks = Field(default_factory=list)
     tools: Annotated[list[Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] = Field(default_factory=list)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
@@ -178,7 +178,7 @@ def _input(arguments: str) -> dict[str, Any]:
     return {UNREADABLE: arguments} if read is None else read
 
 
-def _as_messages(turn: Turn) -> Iterator[Message]:
+def _as_messages(turn: MessageParam) -> Iterator[Message]:
     """Each result of a tool is a message of its own, and comes before what the user says in that turn."""
     results = [block for block in turn.content if block.type == "tool_result"]
     for result in results:

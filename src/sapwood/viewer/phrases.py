@@ -71,7 +71,7 @@ def changed_phrases(db: Connection, query: PhraseQuery) -> dict[str, Any]:
 
 
 def _ends(db: Connection) -> list[range]:
-    """The ids of the first and of the last training groups that are done. Those of a warm-up are negative."""
+    """The ids of the first and of the last draws from `data.train` that are done. Draws count from 0."""
     sampled = f"""SELECT id FROM groups WHERE eval_step = {TRAINING} AND id >= 0 AND state NOT IN ('running', 'paused')
     ORDER BY id"""
     first, last = db.execute(f"SELECT ({sampled} LIMIT 1), ({sampled} DESC LIMIT 1)").fetchone()

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from sapwood.errors import ConfigError, suggestion
+from sapwood.errors import ConfigError, RunError, suggestion
 from sapwood.policy.settings import KlEstimator, LossSettings
 
 # A reply's ratio is a product over its tokens, which can overflow. Beyond this it is capped, and has no gradient.
@@ -26,12 +26,22 @@ class Replies:
     logprobs: Tensor
     old_logprobs: Tensor
     """Under the weights that first trained on the reply."""
-    reference_logprobs: Tensor
-    """Under the starting model where the algorithm or a KL term needs them, and else `old_logprobs`."""
+    _reference_logprobs: Tensor | None
     advantages: Tensor
     mask: Tensor
     settings: LossSettings
     """In a run, the whole `train` section."""
+
+    @property
+    def reference_logprobs(self) -> Tensor:
+        """Under the starting model."""
+        if self._reference_logprobs is None:
+            raise RunError(
+                "The loss reads replies.reference_logprobs, but the starting model has not scored these replies. "
+                "Set needs_reference = True in a subclass of sapwood.Algorithm or, in a loop of your own, first call "
+                'policy.logprobs(samples, "reference").'
+            )
+        return self._reference_logprobs
 
     @property
     def log_ratio(self) -> Tensor:

@@ -91,7 +91,9 @@ class Objective:
         fixed = _Constants(*(pad_sequence(list(column), batch_first=True) for column in columns))
         logprobs, entropies, values = pad_sequence(list(scores), batch_first=True).unbind(-1)
         mask = pad_sequence([torch.ones(len(own), dtype=torch.bool, device=own.device) for own in scores], True)
-        replies = Replies(logprobs, fixed.old_logprobs, fixed.reference_logprobs, fixed.advantages, mask, settings)
+        scored = all(example.reference_logprobs is not None for example in examples)
+        reference = fixed.reference_logprobs if scored else None
+        replies = Replies(logprobs, fixed.old_logprobs, reference, fixed.advantages, mask, settings)
 
         losses = self.loss.of_tokens(replies)
         if not isinstance(losses, Tensor) or losses.shape not in (mask.shape, (len(mask), 1)):
