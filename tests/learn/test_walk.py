@@ -117,6 +117,7 @@ def test_a_long_row_takes_memory_for_its_keys_and_values_and_little_more():
 
 def test_onednn_layers_agree(monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(linear, "TRAINS_ON_ONEDNN", True)
     model = LanguageModel(tiny.model("qwen2"))
     assert max(compare(model, tiny.model("qwen2"), [[path] for path in random_paths(5)], 20)) < TOLERANCE
 

@@ -1,8 +1,8 @@
 """Linear layers on oneDNN, for CPUs.
 
 While sampling, which runs in inference mode, a layer multiplies by a copy of its weight that is packed
-for small batches and has any LoRA adapter folded in. In fp32, training uses oneDNN too: on AMD
-processors it is twice as fast as the default library.
+for small batches and has any LoRA adapter folded in. In fp32 with AVX-512, training uses oneDNN too:
+on AMD processors it is then twice as fast as the default library, though with AVX2 alone it is a fifth slower.
 """
 
 from collections.abc import Callable, Sequence
@@ -19,6 +19,7 @@ from sapwood.support.tuning import onednn_linear, onednn_linear_with, onednn_pac
 
 # Below this many weights, a product takes less time than oneDNN needs to set it up.
 SMALLEST_WEIGHT = 2**16
+TRAINS_ON_ONEDNN = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 Packed = tuple[Tensor, Tensor | None]
 """A weight and its bias."""
@@ -96,7 +97,7 @@ class Linears:
     def _forward(self, layer: Any, plain: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         if packed := self.packed_weights((layer,)):
             return onednn_linear(inputs, *packed)
-        if inputs.dtype == torch.float32 and type(layer) is nn.Linear:
+        if TRAINS_ON_ONEDNN and inputs.dtype == torch.float32 and type(layer) is nn.Linear:
             return _Linear.apply(inputs, layer.weight, layer.bias)
         return plain(inputs)
 
