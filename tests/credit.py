@@ -42,7 +42,7 @@ def loss_and_gradient(config, examples, own_version=0):
     from sapwood.policy.learn.learner import Learner
 
     learner, algorithm = Learner.load(config.policy), config.train.method
-    if algorithm.needs_reference:
+    if algorithm.needs_reference or algorithm.loss_function().reference:
         for example, logprobs in zip(examples, learner.logprobs([one.sample for one in examples], "reference")):
             example.reference_logprobs = logprobs
     objective = Objective(algorithm.loss_function(), algorithm.loss_settings(), algorithm.needs_value_head, own_version)

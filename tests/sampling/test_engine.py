@@ -73,12 +73,12 @@ def test_packed_weights_give_the_same_logprobs(family, settings, smallest_weight
 
 @pytest.mark.parametrize("few_numbers", [0, 2**14])
 @pytest.mark.parametrize("largest_score", [0, 256])
-@pytest.mark.skipif(not onednn_takes(torch.bfloat16), reason="needs a processor with bf16")
 def test_the_packed_step_rounds_as_the_layers_do_and_follows_new_weights(largest_score, few_numbers, monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 1)
     monkeypatch.setattr(packed_llama, "FEW_NUMBERS", few_numbers)
     monkeypatch.setattr(attention, "LARGEST_BF16_SCORE", largest_score)
-    model = LanguageModel(tiny.with_random_vectors("qwen3").bfloat16())
+    narrowest_packed = torch.bfloat16 if onednn_takes(torch.bfloat16) else torch.float32
+    model = LanguageModel(tiny.with_random_vectors("qwen3").to(narrowest_packed))
     requests = [Request(request.prompt, Sampling(1, temperature=0), 0) for request in branching_requests(4)]
 
     def logprobs():
