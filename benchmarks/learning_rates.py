@@ -49,17 +49,20 @@ def plain_sft_loss(folder, rows):
     return sum(losses) / len(losses)
 
 
-def measure(algorithm, options):
+def measure(algorithm, seed, options):
     train = {"algorithm": algorithm, "steps": STEPS[algorithm], "prompts_per_step": 8, "lora_rank": options.lora_rank}
     if options.learning_rate:
         train["learning_rate"] = options.learning_rate
     sampling = {"judges": ["math"], "rollout": {"max_new_tokens": 16}} if algorithm == "grpo" else {}
     figure, held_out = "accuracy" if sampling else "loss", rows_for(algorithm, "test")
     with tempfile.TemporaryDirectory() as output, contextlib.redirect_stdout(io.StringIO()):
-        trainer = sapwood.Trainer(model=MODEL, output=output, precision=options.precision, train=train, **sampling)
+        trainer = sapwood.Trainer(
+            model=MODEL, output=output, seed=seed, precision=options.precision, train=train, **sampling
+        )
         trainer.fit(rows_for(algorithm, "train"), held_out)
         before, after = (row[figure] for row in read(Path(output, "evals.jsonl")))
-        line = f"{algorithm} at {trainer.config.train.learning_rate:g}: held-out {figure} {before:.3f} to {after:.3f}"
+        line = f"{algorithm} at {trainer.config.train.learning_rate:g}, seed {seed}: "
+        line += f"held-out {figure} {before:.3f} to {after:.3f}"
         if algorithm == "sft":
             line += f"; the export in bf16 {plain_sft_loss(Path(output, 'model'), held_out):.3f}"
         if sampling:
@@ -73,6 +76,8 @@ if __name__ == "__main__":
     parser.add_argument("--lora-rank", type=int)
     parser.add_argument("--learning-rate", type=float)
     parser.add_argument("--precision", choices=["bf16", "fp32", "auto"], default="bf16")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     arguments = parser.parse_args()
     for name in arguments.algorithms:
-        measure(name, arguments)
+        for number in arguments.seeds:
+            measure(name, number, arguments)
