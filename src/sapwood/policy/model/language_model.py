@@ -21,6 +21,7 @@ from sapwood.policy.model.linear import Linears
 from sapwood.policy.model.llama import shorten_layers
 from sapwood.policy.model.lora import Adapters
 from sapwood.policy.model.packing import Pack
+from sapwood.policy.model.products import widen_linear_layers
 from sapwood.policy.model.recurrent import hook_recurrent_layers, without_kernel_warnings
 from sapwood.policy.model.routing import Routing
 from sapwood.policy.model.vision import Vision
@@ -66,6 +67,7 @@ class LanguageModel:
         )
         """A row of more tokens than this has all its positions encoded in another way."""
         self.adapters, self.routing = Adapters(network), Routing(network)
+        widen_linear_layers(network)
         add_gradients_in_place(network)
         self._linears = Linears(network)
         self.has_short_layers = shorten_layers(network, self._linears)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 from transformers.pytorch_utils import Conv1D
 
+from sapwood.policy.model.products import linear, product
 from sapwood.policy.model.quantised import QuantisedProduct, is_quantised, quantised_forward, whole_weight
 from sapwood.policy.model.rounding import round_to_bf16
 
@@ -151,7 +152,7 @@ class Adapters:
 
 def _with_weight(base: Any, weight: Tensor, inputs: Tensor) -> Tensor:
     if is_quantised(base):
-        return nn.functional.linear(inputs, weight, base.bias)
+        return linear(inputs, weight, base.bias)
     return functional_call(base, {"weight": weight}, inputs)
 
 
@@ -159,11 +160,9 @@ def _adapted_product(layer: Any, rows: Tensor) -> Tensor:
     base = layer.base_layer
     weight = base.weight if isinstance(base, Conv1D) else base.weight.T
     if layer.disable_adapters:
-        outputs = rows @ weight
+        outputs = product(rows, weight)
     else:
         update = layer.lora_B[ADAPTER](layer.lora_A[ADAPTER](rows) * layer.scaling[ADAPTER])
-        outputs = (
-            QuantisedProduct.apply(base, rows, update) if is_quantised(base) else torch.addmm(update, rows, weight)
-        )
+        outputs = QuantisedProduct.apply(base, rows, update) if is_quantised(base) else product(rows, weight, update)
     # The bias comes last, because adding it to the update first would round the update away.
     return outputs if base.bias is None else outputs + base.bias

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import BitsAndBytesConfig
 
 from sapwood.errors import ConfigError
+from sapwood.policy.model.products import add_product, product
 
 BITSANDBYTES = "bitsandbytes"
 WIDENED = ("fp8", "mxfp4", "compressed-tensors")
@@ -114,7 +115,7 @@ class QuantisedProduct(torch.autograd.Function):
     def forward(ctx: Any, layer: Any, inputs: Tensor, added: Tensor | None) -> Tensor:
         ctx.layer = layer
         parts = [
-            inputs @ slab.T if added is None else torch.addmm(added[:, rows], inputs, slab.T)
+            product(inputs, slab.T, None if added is None else added[:, rows])
             for rows, slab in _slabs(layer, inputs.dtype)
         ]
         return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
@@ -125,7 +126,7 @@ class QuantisedProduct(torch.autograd.Function):
         total = grad.new_zeros(len(grad), ctx.layer.in_features) if for_inputs else None
         if total is not None:
             for rows, slab in _slabs(ctx.layer, grad.dtype):
-                total.addmm_(grad[:, rows], slab)
+                add_product(total, grad[:, rows], slab)
         return None, total, grad if for_added else None
 
 

@@ -13,6 +13,7 @@ from torch.nn.functional import pad
 
 from sapwood.policy.model.attention import capped
 from sapwood.policy.model.prefix_attention import attend_to_prefix, prefix_gradients
+from sapwood.policy.model.products import bmm
 from sapwood.policy.model.tiles import ROUND_QUERIES, Tile, Tiling
 
 
@@ -26,9 +27,9 @@ class TiledAttention(torch.autograd.Function):
         output = query.new_zeros(*query.shape[:-1], values.shape[-1])
         outside = _Outside(tiling, sinks, query, keys, values) if tiling.prefixes or sinks is not None else None
         for tile in tiling.tiles:
-            scores = capped(torch.bmm(_by_head(query, tile.queries), keys.index_select(1, tile.keys).mT), softcap)
+            scores = capped(bmm(_by_head(query, tile.queries), keys.index_select(1, tile.keys).mT), softcap)
             weights = _weights(scores, tile, outside)
-            _put(output, tile.queries, torch.bmm(weights, values.index_select(1, tile.keys)))
+            _put(output, tile.queries, bmm(weights, values.index_select(1, tile.keys)))
         if outside:
             outside.add_prefixes(output)
         ctx.tiling, ctx.softcap, ctx.outside = tiling, softcap, outside
@@ -48,10 +49,10 @@ class TiledAttention(torch.autograd.Function):
         for tile in ctx.tiling.tiles:
             queries, grad = _by_head(query, tile.queries), _by_head(output_grad, tile.queries)
             tile_keys = keys.index_select(1, tile.keys)
-            scores = capped(torch.bmm(queries, tile_keys.mT), softcap)
+            scores = capped(bmm(queries, tile_keys.mT), softcap)
             cap_slope = 1 - (scores / softcap).square() if softcap else None
             weights = _weights(scores, tile, outside)
-            weights_grad = torch.bmm(grad, values.index_select(1, tile.keys).mT, out=scores)
+            weights_grad = bmm(grad, values.index_select(1, tile.keys).mT, out=scores)
             if outside:
                 scores_grad = weights_grad.sub_(_by_head(means, tile.queries).to(grad.dtype)).mul_(weights)
             else:
@@ -59,8 +60,8 @@ class TiledAttention(torch.autograd.Function):
                 scores_grad = weighted.addcmul_(weights, weighted.sum(-1, keepdim=True), value=-1)
             if cap_slope is not None:
                 scores_grad *= cap_slope
-            _put(query_grad, tile.queries, torch.bmm(scores_grad, tile_keys))
-            _add_rows(totals, tile.keys, torch.bmm(scores_grad.mT, queries), torch.bmm(weights.mT, grad))
+            _put(query_grad, tile.queries, bmm(scores_grad, tile_keys))
+            _add_rows(totals, tile.keys, bmm(scores_grad.mT, queries), bmm(weights.mT, grad))
         for rows, key_rows in ctx.tiling.prefixes:
             per_query = outside.shifts, output_grad * outside.prefix_scales, output
             shifts, *grad_and_output = (_by_head(part, rows).to(query.dtype) for part in per_query)

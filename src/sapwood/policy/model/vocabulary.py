@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sapwood.policy.model.products import add_product, linear, product
+
 
 def add_gradients_in_place(network: Any) -> None:
     """A subclass or an adapter may compute more, and is left alone."""
@@ -52,13 +54,14 @@ class _Head(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, _: nn.Linear) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.weight = weight
-        return nn.functional.linear(inputs, weight)
+        return linear(inputs, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         inputs, weight = ctx.saved_tensors
+        inputs_grad = linear(grad, weight.T)
         factors = grad.flatten(0, -2).T, inputs.flatten(0, -2)
         if ctx.weight.grad is None:
-            return grad @ weight, torch.mm(*factors), None
-        ctx.weight.grad.addmm_(*factors)
-        return grad @ weight, None, None
+            return inputs_grad, product(*factors), None
+        add_product(ctx.weight.grad, *factors)
+        return inputs_grad, None, None

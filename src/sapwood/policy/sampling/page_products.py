@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from sapwood.policy.model.products import bmm
 from sapwood.policy.sampling.page_tiles import PageTiles
 
 # Up to this many queries for each key head, FBGEMM's sums of rows are faster than batched matrix products.
@@ -98,7 +99,7 @@ class _TileBatch:
         matrices = pool.index_select(0, self._pages).flatten(0, 1)
         rows = rows.view(len(matrices), -1, rows.shape[-1])
         if rows.dtype == matrices.dtype:
-            return torch.bmm(rows, matrices).flatten(0, 1)
+            return bmm(rows, matrices).flatten(0, 1)
         # A number in fp32 is all but the sum of two narrow ones, and Tensor Cores add their products in fp32.
         high = rows.to(matrices.dtype)
         low = (rows - high).to(matrices.dtype)
