@@ -2,12 +2,13 @@ import pytest
 import torch
 
 import sapwood
+import tiny
 from sapwood.policy.model import products
 
 
 @pytest.fixture(autouse=True)
 def without_bf16_instructions(monkeypatch):
-    monkeypatch.setattr(products, "onednn_takes", lambda dtype: False)
+    monkeypatch.setattr(products, "CPU_HAS_BF16", False)
     monkeypatch.setattr(products, "SLAB", 64)
     monkeypatch.setattr(products, "NARROWEST_SLAB", 3)
 
@@ -27,8 +28,10 @@ def test_a_widened_product_and_its_gradients_are_the_exact_ones_rounded_once(row
     assert all(torch.equal(ours, theirs.bfloat16()) for ours, theirs in zip(*gradients, strict=True))
 
 
-@pytest.mark.parametrize("settings", [{}, {"lora_rank": 4}])
-def test_a_policy_samples_and_learns_as_with_torchs_own_products(settings, tiny_model, monkeypatch):
+@pytest.mark.parametrize(("family", "settings"), [("llama", {}), ("llama", {"lora_rank": 4}), ("gpt2", {})])
+def test_a_policy_samples_and_learns_as_with_torchs_own_products(family, settings, tmp_path, monkeypatch):
+    tiny_model = tiny.save(tmp_path, family)
+
     def step():
         with sapwood.Policy(tiny_model, device="cpu", precision="bf16", **settings) as policy:
             [[sampled]] = policy.sample(["Hello"], max_new_tokens=1, temperature=0)
@@ -38,5 +41,5 @@ def test_a_policy_samples_and_learns_as_with_torchs_own_products(settings, tiny_
 
     monkeypatch.setattr(products, "SLAB", 2**12)
     widened = step()
-    monkeypatch.setattr(products, "onednn_takes", lambda dtype: True)
+    monkeypatch.setattr(products, "CPU_HAS_BF16", True)
     assert widened == pytest.approx(step(), rel=0.02)

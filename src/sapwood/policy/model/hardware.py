@@ -5,6 +5,8 @@ import torch
 from sapwood.errors import ConfigError
 from sapwood.support.memory import available_memory
 
+CPU_HAS_BF16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
@@ -20,14 +22,13 @@ def choose_device(name: str) -> torch.device:
 
 
 def choose_dtype(precision: str, device: torch.device) -> torch.dtype:
-    """bf16 is the fastest type on hardware that has it, and by far the slowest elsewhere."""
+    """bf16 is the fastest type on hardware that has it, and fp32 elsewhere."""
     if precision != "auto":
         native = precision == "bf16"
     elif device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        capabilities = torch.cpu.get_capabilities()
-        native = device.type == "cpu" and any(capabilities.get(name) for name in ("avx512_bf16", "amx_bf16"))
+        native = device.type == "cpu" and CPU_HAS_BF16
     return torch.bfloat16 if native else torch.float32
 
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
-from sapwood.support.tuning import onednn_takes
+from sapwood.policy.model.hardware import CPU_HAS_BF16
 
 SLAB = 2**21
 """Numbers of the right factor, or of the result, that are in fp32 at once."""
@@ -18,18 +19,18 @@ NARROWEST_SLAB = 256
 
 
 def _widens(dtype: torch.dtype, device: torch.device) -> bool:
-    return dtype == torch.bfloat16 and device.type == "cpu" and not onednn_takes(dtype)
+    return dtype == torch.bfloat16 and device.type == "cpu" and not CPU_HAS_BF16
 
 
 def widen_linear_layers(network: Any) -> None:
     if _widens(network.dtype, network.device):
         for layer in network.modules():
-            if type(layer) is nn.Linear:
-                layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
+            if type(layer) in (nn.Linear, Conv1D):
+                layer.forward = partial(_forward, layer)
 
 
-def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    return linear(inputs, layer.weight, layer.bias)
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    return linear(inputs, layer.weight.T if isinstance(layer, Conv1D) else layer.weight, layer.bias)
 
 
 def product(left: Tensor, right: Tensor, added: Tensor | None = None) -> Tensor:
