@@ -230,14 +230,14 @@ def compare(options, gpu, **flags):
     complete = True
     for name in options.workloads:
         largest = options.trl_micro_batch or (32 if gpu else micro_batch or WORKLOADS[name].trl_micro_batch)
-        peers = []
-        for side, figures in run_trl_settings(name, generations, largest, **flags):
-            show(name, side, figures)
-            peers.append(figures)
         ours, errors = run_side(name, side="sapwood", **flags)
         if not ours:
             sys.exit(errors)
         show(name, "sapwood", ours)
+        peers = []
+        for side, figures in run_trl_settings(name, generations, largest, **flags):
+            show(name, side, figures)
+            peers.append(figures)
         if peers:
             fastest = max(peers, key=lambda figures: figures["trained_per_second"])
             print(f"| {name} | ratio |", *(f"{ours[key] / fastest[key]:.2f}x |" for key in ours), "|", flush=True)

@@ -9,7 +9,9 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ ROOT = Path(__file__).resolve().parents[1]
 BENCHMARK = "benchmarks/against_trl.py --steps 4"
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
 MOST_LINES = 150
+SECONDS_TO_STOP = 1.5
 
 
 class Job(NamedTuple):
@@ -27,7 +30,7 @@ class Job(NamedTuple):
 
 
 JOBS = [
-    Job("Tests", 100, "-m pytest -q -k on_a_gpu --tb=short -p no:cacheprovider"),
+    Job("Tests", 100, "-m pytest -v -k on_a_gpu --tb=short -p no:cacheprovider"),
     Job("Beside TRL", 170, f"{BENCHMARK} plain few-shot --shape 0.5B"),
     Job("128 prompts a step", 45, f"{BENCHMARK} many-prompts --shape 0.5B --alone"),
     Job("Long replies", 45, f"{BENCHMARK} long-replies --shape 0.5B --alone"),
@@ -36,13 +39,13 @@ JOBS = [
 ]
 
 
-def run(job, seconds):
-    """How the job ended, and what it printed."""
+def run(job, seconds, scratch):
+    """How the job ended, and what it printed. Its temporary files go in `scratch`."""
     source = os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")]))
     child = subprocess.Popen(
         [sys.executable, *job.arguments.split()],
         cwd=ROOT,
-        env=os.environ | OFFLINE | {"PYTHONPATH": source},
+        env=os.environ | OFFLINE | {"PYTHONPATH": source, "TMPDIR": scratch},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -51,7 +54,11 @@ def run(job, seconds):
     try:
         printed, _ = child.communicate(timeout=seconds)
     except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
-        os.killpg(child.pid, signal.SIGKILL)
+        os.killpg(child.pid, signal.SIGINT)  # pytest then prints the failures that it has.
+        with suppress(subprocess.TimeoutExpired):
+            child.communicate(timeout=SECONDS_TO_STOP)
+        with suppress(ProcessLookupError):
+            os.killpg(child.pid, signal.SIGKILL)
         if isinstance(stop, KeyboardInterrupt):
             raise
         return "out of time", child.communicate()[0]
@@ -61,10 +68,10 @@ def run(job, seconds):
 def write_report(jobs, path):
     """Returns whether every job was done."""
     deadline, outcomes = time.monotonic(), []
-    with path.open("w") as report:
+    with path.open("w") as report, tempfile.TemporaryDirectory() as scratch:
         for job in jobs:
             start, deadline = time.monotonic(), deadline + job.seconds
-            outcome, printed = run(job, deadline - start)
+            outcome, printed = run(job, deadline - start, scratch)
             heading = f"{job.title}: {outcome} after {time.monotonic() - start:.0f} s"
             lines = [f"python {job.arguments}", "", *printed.splitlines()[-MOST_LINES:]]
             print(f"## {heading}\n", *(f"    {line}" for line in lines), "", sep="\n", file=report, flush=True)

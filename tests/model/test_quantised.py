@@ -21,6 +21,7 @@ from sapwood.policy.model.quantised import import_bitsandbytes
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
 ROWS = [{"prompt": f"Say {number}.", "completion": "It is a number."} for number in range(4)]
 needs_bitsandbytes = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs bitsandbytes")
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def save(folder, family="qwen2", **quantisation):
@@ -54,6 +55,7 @@ def steps(policy, sample):
         ({"family": "qwen3_moe", "num_experts": 4}, {"quantize": "4bit"}),
         ({"load_in_4bit": True, "bnb_4bit_use_double_quant": True}, {}),
         ({"load_in_8bit": True}, {}),
+        pytest.param({}, {"quantize": "4bit", "precision": "bf16", "device": "cuda"}, marks=needs_a_gpu, id="on_a_gpu"),
     ],
 )
 def test_it_samples_and_learns_as_its_widened_weights_do(saved, settings, tmp_path, monkeypatch):

@@ -47,10 +47,12 @@ def test_batched_products_give_what_sums_of_rows_give(monkeypatch):
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_sampling_gives_the_models_logprobs_on_a_gpu(family, monkeypatch):
+def test_sampling_gives_the_models_logprobs_on_a_gpu(family, monkeypatch, caplog):
     monkeypatch.setattr(tree_batch, "PAGE_TOKENS", 16)
     engine, requests = engine_for(LanguageModel(network(family).cuda())), branching_requests()
     assert_logprobs_are_the_models(twins(family)[1], requests, generate(engine, requests))
+    assert "could not be recorded" not in caplog.text
+    assert family not in ("llama", "qwen2", "lfm2") or engine.batch._decoder._graph.replay
 
 
 @pytest.mark.parametrize("smallest_weight", [1, 1024, 1025])  # The last two leave some of a layer's weights unpacked.

@@ -14,6 +14,8 @@ from sapwood.policy.sampling import decoder, graphs, page_products, pool, tree_b
 from sapwood.policy.sampling.request import Request, Sampling
 from sapwood.policy.sampling.row import Row
 
+needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
 
 class Recording(TorchDispatchMode):
     """What a CUDA graph keeps: the operations and the tensors that they were given, with none of the Python between."""
@@ -103,13 +105,28 @@ def test_attentions_products_are_aligned_for_tensor_cores(recordings, monkeypatc
     assert all(part.is_contiguous() and part.shape[-1] % 8 == 0 for arguments in products for part in arguments)
 
 
-def test_layers_that_attend_in_fp32_give_the_same_with_narrow_keys(monkeypatch):
+def test_a_graphs_padding_keeps_within_the_memory_for_scores(recordings):
+    engine = engine_for(ends=())
+    generate(engine, [Request((1, 2, 3), Sampling(3), seed) for seed in range(16)])
+    engine.batch._decoder._most_scores = 1000
+    requests = [Request(tuple(range(200)), Sampling(3), 0)]
+    assert_logprobs_are_the_models(twins()[1], requests, generate(engine, requests))
+    shape = engine.batch._decoder._graph.shape
+    assert shape.tokens * shape.columns * tree_batch.PAGE_TOKENS <= 1000
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_a_gpu, id="on_a_gpu")])
+def test_layers_that_attend_in_fp32_give_the_same_with_narrow_keys(device, monkeypatch):
+    monkeypatch.setattr(pool, "NARROW_KEYS_ON", ())
     monkeypatch.setattr(page_products, "FEW_QUERIES", 0)
     monkeypatch.setattr("sapwood.policy.model.attention.LARGEST_BF16_SCORE", 0)
-    model, requests = LanguageModel(tiny.model("qwen2").bfloat16()), branching_requests(6, temperature=0)
+    model, requests = (
+        LanguageModel(tiny.model("qwen2").to(device, torch.bfloat16)),
+        branching_requests(6, temperature=0),
+    )
     requests = [Request(request.prompt, Sampling(2, 0), 0) for request in requests]
     wide = generate(engine_for(model), requests)
-    monkeypatch.setattr(pool, "NARROW_KEYS_ON", ("cpu",))
+    monkeypatch.setattr(pool, "NARROW_KEYS_ON", (device,))
     narrow = generate(engine := engine_for(model), requests)
     assert (model.empty_keys_values[0][0].dtype, engine.batch.pool.layers[0][0].dtype) == (
         torch.float32,

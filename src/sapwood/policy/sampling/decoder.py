@@ -29,8 +29,9 @@ Tiles = tuple[PageTiles[Integers], PageTiles[Integers]]
 
 
 class Decoder:
-    def __init__(self, model: LanguageModel, pool: Pool) -> None:
-        self._model, self._pool = model, pool
+    def __init__(self, model: LanguageModel, pool: Pool, most_scores: int) -> None:
+        """`most_scores` bounds a step's tokens times their positions, padding included."""
+        self._model, self._pool, self._most_scores = model, pool, most_scores
         self._records = model.device.type in graphs.GRAPH_DEVICES
         self._watched = False
         self._failed_recordings = 0
@@ -70,6 +71,8 @@ class Decoder:
             shape = needed.with_headroom(self._pool.most_rows)
             if graph and graph.oversized_steps < PATIENCE:  # What has come and gone is likely to come again.
                 shape = _Shape(*map(max, shape, graph.shape))
+            if shape.tokens * shape.columns * self._pool.page_size > self._most_scores:
+                shape = shape._replace(tokens=needed.tokens, columns=needed.columns)
             self._graph = graph = None  # Its memory goes to the next.
             self._graph = graph = _StepGraph(self._model, self._pool, shape)
         logits = graph.logits(feed, tiles)

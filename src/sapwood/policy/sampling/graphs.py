@@ -1,5 +1,6 @@
 """CUDA graphs. Python takes longer to start a decoding step's kernels than a GPU takes to run them."""
 
+import logging
 from collections.abc import Callable
 from functools import cache
 from threading import Lock
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+log = logging.getLogger("sapwood")
 
 GRAPH_DEVICES = ("cuda",)
 RECORDING = Lock()
@@ -30,7 +33,8 @@ def record(work: Work, device: torch.device) -> tuple[Tensor, Work | None]:
             try:
                 with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
                     result = work()  # Nothing runs while it is being recorded.
-            except RuntimeError:  # A kernel waited for the device, or a user's thread did.
+            except RuntimeError as error:  # A kernel waited for the device, or a user's thread did.
+                log.warning("A decoding step could not be recorded as a CUDA graph, so sampling is slower: %s", error)
                 result = None
         torch.cuda.current_stream().wait_stream(stream)
     if result is None:

@@ -51,7 +51,7 @@ class TreeBatch:
         segment_tokens = PREFILL_TOKENS.get(model.device.type, PREFILL_TOKENS["cpu"])
         self.cache = PrefixCache(self.pages, segment_tokens, most_states=most_rows)
         self.pool = Pool(model, self.pages, most_rows)
-        self._decoder = Decoder(model, self.pool)
+        self._decoder = Decoder(model, self.pool, self._most_scores)
         self.rows: list[Row] = []
         self._leaves: dict[Row, CachedSegment] = {}
         """Where each row leaves the prefix cache, the oldest row first."""
