@@ -115,6 +115,19 @@ def test_a_long_row_takes_memory_for_its_keys_and_values_and_little_more():
     assert long - short < 1024 * (4 * 4 * (2 * 512 + 5 * 32) + 6 * model.bytes_per_token)
 
 
+def test_a_long_flat_row_takes_memory_for_one_layer_at_a_time():
+    model = LanguageModel(tiny.model(intermediate_size=512, num_hidden_layers=8))
+    model.flat_reason = "a test says so"
+    assert held_bytes(model, 2048, 512, room=0) < 0.3 * held_bytes(model, 2048, 512, room=10**6)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_flat_rows_over_the_budget_give_the_same(family):
+    model = LanguageModel(tiny.model(family))
+    model.flat_reason = "a test says so"
+    assert max(compare(model, twins(family)[1], [[path] for path in random_paths(3)], 3)) < TOLERANCE
+
+
 def test_onednn_layers_agree(monkeypatch):
     monkeypatch.setattr(linear, "SMALLEST_WEIGHT", 1)
     monkeypatch.setattr(linear, "TRAINS_ON_ONEDNN", True)

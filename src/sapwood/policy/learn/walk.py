@@ -7,6 +7,7 @@ graphs. When nothing later needs it, it goes backward once, with all that those 
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -240,7 +241,9 @@ class TreeWalk:
         for segment in current.segments:
             refuse_images(segment.tokens, self.model.flat_reason)
         rows = [torch.tensor(segment.tokens) for segment in current.segments]
-        hidden_states = self.model.row_hidden_states(pad_sequence(rows, batch_first=True).to(self.model.device))
+        # A flat row cannot be cut, so it may be far over the budget.
+        with self.model.checkpointed_layers() if current.size > self._most_held else nullcontext():
+            hidden_states = self.model.row_hidden_states(pad_sequence(rows, batch_first=True).to(self.model.device))
         return torch.cat([padded[: len(row)] for padded, row in zip(hidden_states, rows)]), []
 
     def _scores(self, current: _MicroBatch, hidden_states: Tensor) -> Tensor:

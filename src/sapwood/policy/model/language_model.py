@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers import GradientCheckpointingLayer
 
 from sapwood.errors import ConfigError
 from sapwood.policy.model.attention import (
@@ -104,6 +107,20 @@ class LanguageModel:
             yield
         finally:
             self.config._attn_implementation = before
+
+    @contextmanager
+    def checkpointed_layers(self) -> Iterator[None]:
+        """For flat rows inside the block, each layer keeps only its inputs, and is run again to go backward."""
+        own = {layer: layer.forward for layer in self.body.modules() if isinstance(layer, GradientCheckpointingLayer)}
+        for layer, forward in own.items():
+            layer.forward = partial(
+                checkpoint, forward, use_reentrant=False, context_fn=lambda: (nullcontext(), self.own_attention())
+            )
+        try:
+            yield
+        finally:
+            for layer, forward in own.items():
+                layer.forward = forward
 
     def logits(self, hidden_states: Tensor) -> Tensor:
         """The model's own code applies the head, so every scale and cap on the logits is kept."""
