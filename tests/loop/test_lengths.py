@@ -55,8 +55,9 @@ def test_the_rows_that_stay_are_those_whose_exact_length_is_within_the_limit(ren
     tasks = load_tasks(mixed_rows(), Config().data, needs=needs)
     exact = {task.origin: exact_length(renderer, task, needs) for task in tasks}
     for limit in sorted(exact.values())[8::17]:
-        kept, _ = fit(tasks, needs, renderer, limit)
+        kept, _, longest_row = fit(tasks, needs, renderer, limit)
         assert [task.origin for task in kept] == [origin for origin, length in exact.items() if length <= limit]
+        assert longest_row == limit + 512 * (needs == "prompt")
 
 
 HUGE = "pears and plums " * 30_000
@@ -84,12 +85,12 @@ def test_a_row_far_past_the_context_is_refused_after_little_tokenising(renderer,
     with pytest.raises(DataError, match=r"row 1, \w+: has over [\d,]+ tokens"):
         fit(tasks, needs, renderer)
     assert sum(map(len, seen)) < 100_000
-    kept, notes = fit(tasks, needs, renderer, 500)
+    kept, notes, _ = fit(tasks, needs, renderer, 500)
     assert [task.origin.row for task in kept] == [2] and notes[0].startswith("1 of 2 rows")
 
 
 def test_a_large_row_that_just_fits_stays(renderer, monkeypatch):
     monkeypatch.setattr(renderer, "context_length", 10**6)
     tasks = load_tasks([{"prompt": HUGE[:70_000]}, {"prompt": HUGE[:70_000] + "?"}], Config().data)
-    kept, _ = fit(tasks, "prompt", renderer, exact_length(renderer, tasks[0], "prompt"))
+    kept, *_ = fit(tasks, "prompt", renderer, exact_length(renderer, tasks[0], "prompt"))
     assert [task.origin.row for task in kept] == [1]

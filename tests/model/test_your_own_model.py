@@ -118,6 +118,7 @@ def test_an_adapter_goes_on_training_and_its_start_is_the_reference(given, tiny_
         sample = one_step(policy)
         assert sample.logprobs == logprobs(adapted, sample)
         assert policy.logprobs([sample], "reference")[0] == logprobs(adapted, sample)
+        assert policy._backend.learner.scorer("reference") is policy._backend.learner.model
         (after,) = policy.logprobs([sample])
         policy.export(tmp_path / "export")
     assert after != logprobs(adapted, sample)
@@ -174,7 +175,7 @@ def test_a_script_that_makes_its_model_anew_resumes_unless_the_model_differs(tmp
         torch.manual_seed(steps)  # The new adapter's random half differs from one start to the next.
         return fit(with_adapter(network, trained=False), tmp_path / "run", steps, tokenizer=tiny.tokenizer())
 
-    assert ModelSource(script(1).config.policy).is_own_reference
+    assert not ModelSource(script(1).config.policy).has_trained_adapter
     script(2)
     assert runs.column(tmp_path / "run", "step") == [1, 2]
     with pytest.raises(ConfigError, match="differs in its weights"):

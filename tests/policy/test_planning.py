@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+import runs
 import sapwood
 import tiny
 from sapwood.errors import ConfigError
@@ -48,6 +49,26 @@ def test_what_cannot_fit_is_refused_with_settings_that_do(command, free, fixes, 
     for offer in offers:
         changes = dict(re.findall(r"train\.(\w+)=(\w+)", offer))
         assert planning.checked_plan(ModelSource(PolicySettings(**settings, **changes))).startswith("Training takes")
+
+
+@pytest.mark.parametrize("algorithm", ["sft", "grpo"])
+def test_one_long_row_is_planned_for(algorithm, tmp_path, monkeypatch):
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 32, "head_dim": 128}
+    tiny.config(**SEVEN_BILLION, **heads, max_position_embeddings=2**15).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(planning, "reachable_memory", lambda: 20 * 2**30)
+    settings = {"model": tmp_path, "device": "cpu", "precision": "bf16", "judges": [runs.digits] * (algorithm != "sft")}
+    trainer = sapwood.Trainer(output=tmp_path / "run", train={"algorithm": algorithm, "lora_rank": 4}, **settings)
+    with pytest.raises(ConfigError, match=r"keys and values (19|20)\.\d.* A row has up to 20,\d+ tokens"):
+        trainer.fit([*ROWS, {"prompt": "word " * 4000, "completion": "1"}])
+
+
+def test_a_checkpoint_in_fp8_is_not_offered_4_bits(tmp_path, monkeypatch):
+    tiny.config(**SEVEN_BILLION, quantization_config={"quant_method": "fp8"}).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr(planning, "reachable_memory", lambda: 8 * 2**30)
+    with pytest.raises(ConfigError, match="Use a smaller model"):
+        planning.checked_plan(ModelSource(PolicySettings(model=tmp_path, device="cpu", precision="bf16")))
 
 
 def test_dev_and_run_say_what_they_need(tiny_model, tmp_path, capsys):

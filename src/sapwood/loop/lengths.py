@@ -30,6 +30,19 @@ class Limit(NamedTuple):
     """The part of a row that it applies to."""
 
 
+class Fitted(NamedTuple):
+    tasks: TaskSet
+    """The rows that are within the limits."""
+    notes: list[str]
+    """On the other rows."""
+    longest_row: int
+    """About the most tokens in a row that stays, with the longest reply that may be sampled for it."""
+
+
+class _Bound(float):
+    """A length that was not counted, and is at most this."""
+
+
 def fit_to_context(
     tasks: TaskSet,
     split: Split,
@@ -37,8 +50,8 @@ def fit_to_context(
     max_new_tokens: int,
     renderer: Renderer,
     prepare: Callable[[Task], Task],
-) -> tuple[TaskSet, list[str]]:
-    """The rows within `limits`, and a note on the others. The last limit is for the whole row. A row is never cut."""
+) -> Fitted:
+    """The last limit is for the whole row. A row is never cut."""
     field = limits[-1].needs
     room = renderer.context_length - (max_new_tokens if field == "prompt" else 0)
     fix = "Lower rollout.max_new_tokens, or set" if field == "prompt" else "Set"
@@ -49,6 +62,7 @@ def fit_to_context(
 
     problems, flags = [], []
     left_out: dict[Limit, list[Origin]] = defaultdict(list)
+    longest: dict[bool, tuple[float, Task]] = {}  # Of the bounds and of the counts, which cannot be compared.
     counters = [_TokenCounter(renderer, limit, room) for limit in limits]
     prepared = map(prepare, tasks)
     while batch := list(islice(prepared, BATCH_ROWS)):
@@ -68,6 +82,8 @@ def fit_to_context(
                     f"{task.origin}, {field}: has {count} tokens, and the context has room for 1 to {room:,}. "
                     f"{fix} {limits[-1].key} to leave such rows out."
                 )
+            elif (kind := isinstance(lengths[-1], _Bound)) not in longest or lengths[-1] > longest[kind][0]:
+                longest[kind] = lengths[-1], task
     if not problems and not any(flags):
         share = "every row of data.{} has" if len(left_out) == 1 else "no row of data.{} is left, and some have"
         problems += [f"{one.key}: {share.format(split)} more than {one.tokens} tokens. Raise it." for one in left_out]
@@ -77,7 +93,8 @@ def fit_to_context(
         f"{len(rows):,} of {len(flags):,} rows of data.{split} are over {limit.key} and left out, such as {rows[0]}."
         for limit, rows in left_out.items()
     ]
-    return tasks.keep(flags), notes
+    most_tokens = max(counters[-1].count([task for _, task in longest.values()]), default=0)
+    return Fitted(tasks.keep(flags), notes, int(most_tokens) + renderer.context_length - room)
 
 
 class _TokenCounter:
@@ -90,9 +107,9 @@ class _TokenCounter:
         self._may_refuse = "raise_exception" in str(renderer.tokenizer.chat_template)
 
     def __call__(self, tasks: list[Task]) -> list[float]:
-        lengths = list(map(self._bound, tasks))
+        lengths: list[float] = [_Bound(self._bound(task)) for task in tasks]
         unsure = [place for place, length in enumerate(lengths) if length > self.enough]
-        for place, length in zip(unsure, self._count([tasks[place] for place in unsure])):
+        for place, length in zip(unsure, self.count([tasks[place] for place in unsure])):
             lengths[place] = length
         return lengths
 
@@ -112,7 +129,7 @@ class _TokenCounter:
         pattern = (type(task.prompt), *[message["role"] for message in messages])
         if pattern not in self._overheads:
             hollow = {field: _hollow(getattr(task, field)) for field in ("prompt", "response", "rejected")}
-            self._overheads[pattern] = self._count([task.model_copy(update=hollow)])[0] + 4 * len(messages)
+            self._overheads[pattern] = self.count([task.model_copy(update=hollow)])[0] + 4 * len(messages)
         overhead, size = self._overheads[pattern], len("".join(texts).encode())
         if replies and overhead + size > self.enough and max(map(len, texts)) <= 4 * PIECE_CHARACTERS:
             # Tokenising each message once is far quicker than building every turn's context.
@@ -128,7 +145,7 @@ class _TokenCounter:
         size = 2 * len("".join(texts).encode()) or inf
         return size + sum(renderer.images.processor.most_tokens(image.size) for image in images)
 
-    def _count(self, tasks: list[Task]) -> list[float]:
+    def count(self, tasks: list[Task]) -> list[float]:
         """Each row's exact length, or infinity if it is far too long, since counting that could take gigabytes."""
         renderer = self.renderer
         if self.needs == "prompt":

@@ -61,13 +61,14 @@ class Checked(Inputs):
     """Inputs whose rows all go through the model's chat template and fit its context."""
 
     renderer: "Renderer"
+    longest_row: int = 0
+    """In tokens, of the rows that are trained on. An episode's later turns are not known yet."""
 
     def memory_plan(self, settings: "PolicySettings") -> str:
         """What training this run on a policy with `settings` takes. Refuses what cannot fit."""
         from sapwood.policy.planning import announce_plan
 
-        config = self.config
-        return announce_plan(settings, config.rollout.max_new_tokens if config.train.method.samples else 0)
+        return announce_plan(settings, self.longest_row)
 
 
 def check_inputs(
@@ -140,10 +141,12 @@ def check_with_model(inputs: Inputs) -> Checked:
         if needs != "prompt":
             limits.append(Limit("train.max_sequence_tokens", config.train.max_sequence_tokens, needs))
         with problems.collect():
-            checked.tasks[split], notes = fit_to_context(
+            checked.tasks[split], notes, longest_row = fit_to_context(
                 tasks, split, limits, config.rollout.max_new_tokens, checked.renderer, inputs.workflow.prepare
             )
             checked.warnings += notes
+            if split != "eval":
+                checked.longest_row = max(checked.longest_row, longest_row)
     problems.raise_any()
     return checked
 

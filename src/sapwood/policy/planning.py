@@ -10,7 +10,7 @@ from sapwood.errors import ConfigError
 from sapwood.policy.learn.optimiser import state_bytes
 from sapwood.policy.model.hardware import choose_device, choose_dtype, free_bytes
 from sapwood.policy.model.loading import ModelSource, teacher_settings
-from sapwood.policy.model.quantised import BYTES_PER_WEIGHT, layers_to_quantise
+from sapwood.policy.model.quantised import BYTES_PER_WEIGHT, layers_to_quantise, saved_quantisation
 from sapwood.policy.model.towers import tower_parameters
 from sapwood.policy.model_files import adapter_config
 from sapwood.policy.settings import PolicySettings
@@ -58,11 +58,12 @@ def plan_memory(source: ModelSource, dtype: torch.dtype, longest_row: int = 0) -
     shards = cluster.trainers if cluster and cluster.strategy == "fsdp" else 1
     base, trained = _weight_bytes(source, dtype), _trained_parameters(source)
     adapter = trained * dtype.itemsize if source.has_adapter else 0
+    starting_adapter = adapter if source.has_trained_adapter else 0
     parts = {
         "weights": base + adapter,
         "gradients": trained * dtype.itemsize,
         "optimiser": trained * state_bytes(dtype),
-        "reference": base + adapter if settings.reference and not source.is_own_reference else 0,
+        "reference": starting_adapter if source.is_own_reference else (base + adapter) * settings.reference,
         "teacher": _weight_bytes(ModelSource(teacher_settings(settings)), dtype) if settings.teacher else 0,
     }
     config = source.config.get_text_config()
@@ -123,7 +124,7 @@ def _what_fits(source: ModelSource, dtype: torch.dtype, longest_row: int, limit:
     if dtype != torch.bfloat16:
         options += [({}, torch.bfloat16), (lora, torch.bfloat16)]
     options += [(lora, dtype)]
-    if not settings.cluster or settings.cluster.strategy != "fsdp":
+    if not source.is_sharded and not saved_quantisation(source.config):
         options += [(lora | {"quantize": "4bit"}, dtype)]
     for changes, precision in options:
         written = [f"train.{key}={'null' if value is None else value}" for key, value in changes.items()]
@@ -133,7 +134,10 @@ def _what_fits(source: ModelSource, dtype: torch.dtype, longest_row: int, limit:
     if settings.reference and plan_memory(source.with_settings(reference=False), dtype, longest_row).least <= limit:
         yield "Without a reference model, which train.kl_coef and DPO need, it fits."
     if longest_row and plan_memory(source, dtype).least <= limit:
-        yield "With a lower rollout.max_new_tokens it fits."
+        yield (
+            f"A row has up to {longest_row:,} tokens, and with shorter ones it fits: "
+            "lower rollout.max_new_tokens, data.max_prompt_tokens or train.max_sequence_tokens."
+        )
 
 
 def _weight_bytes(source: ModelSource, dtype: torch.dtype) -> int:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from threading import Event
 from typing import Literal, NamedTuple, Self
@@ -55,8 +56,11 @@ class Learner:
         self.description = Description(count, model.network.num_parameters() + in_value_head, model.flat_reason)
         self.optimiser = Optimiser(trained, settings)
         self._scorers: dict[Scorer, LanguageModel] = {"policy": model}
-        if source.is_own_reference:  # With its adapter switched off, the model is its own reference.
+        self._as_it_started = model.adapters.disabled
+        if source.is_own_reference:
             self._scorers["reference"] = model
+            if source.has_trained_adapter:
+                self._as_it_started = partial(model.adapters.replaced, model.adapters.copy_weights())
         if settings.reference:
             self.scorer("reference")
         if settings.teacher:
@@ -88,7 +92,7 @@ class Learner:
         # Another model, or this one after an update, would choose other experts than the sampler did.
         paths = [[path._replace(routes={}) for path in sample.paths] for sample in samples]
         walk = TreeWalk(model, paths, self.budget, [one.temperature for one in samples])
-        with model.adapters.disabled() if scorer == "reference" and model is self.model else nullcontext():
+        with self._as_it_started() if scorer == "reference" and model is self.model else nullcontext():
             scores = walk.score()
         return [scores[rows, LOGPROB].tolist() for rows in walk.rows]
 
@@ -115,7 +119,7 @@ class Learner:
         grad_norm = self.optimiser.step(learning_rate, value_learning_rate, grad_norm)
         self._creep.check()
         if self.model.device.type == "cuda":  # Or else whatever comes next would be charged for the update.
-            torch.cuda.synchronize(self.model.device)
+            torch.cuda.current_stream(self.model.device).synchronize()
         return grad_norm
 
     def save(self, folder: Path) -> None:

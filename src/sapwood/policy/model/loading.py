@@ -48,9 +48,17 @@ class ModelSource:
         return bool(self.files.adapter or self.settings.lora_rank)
 
     @property
+    def has_trained_adapter(self) -> bool:
+        return bool(self.files.adapter and not is_untrained(self.files.adapter))
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.settings.cluster and self.settings.cluster.strategy == "fsdp")
+
+    @property
     def is_own_reference(self) -> bool:
-        """Whether switching the learner's adapter off gives the starting model, so that no second copy is needed."""
-        return is_untrained(self.files.adapter) if self.files.adapter else self.has_adapter
+        """Whether the starting model is the learner's base, with no adapter or with a copy of the starting one."""
+        return self.has_adapter and not (self.is_sharded and self.has_trained_adapter)
 
     @property
     def bits(self) -> int | None:
@@ -77,10 +85,12 @@ class ModelSource:
                 f"model: {settings.model} is quantised with {method}, which cannot be trained. "
                 "Use the model that it was made from, with train.lora_rank and train.quantize: 4bit."
             )
+        if settings.quantize and method and not saved_bits(self.config):
+            raise ConfigError(f"train.quantize: {settings.model} is quantised in another way. Remove the key.")
         key = "train.quantize" if settings.quantize else "model"
         if self.bits and not self.has_adapter:
             raise ConfigError(f"{key}: quantised weights are frozen. Set train.lora_rank to train an adapter on them.")
-        if self.bits and settings.cluster and settings.cluster.strategy == "fsdp":
+        if self.bits and self.is_sharded:
             raise ConfigError(f"{key}: quantised weights cannot be sharded. Set cluster.strategy: ddp.")
 
     def base_network(self, dtype: torch.dtype, device: torch.device = CPU) -> Any:
@@ -90,9 +100,7 @@ class ModelSource:
         if self.bits:
             import_bitsandbytes("train.quantize" if settings.quantize else f"model: {settings.model}")
             options["device_map"] = {"": device}
-        if settings.quantize and not saved_bits(self.config):
-            if saved:
-                raise ConfigError(f"train.quantize: {settings.model} is quantised in another way. Remove the key.")
+        if settings.quantize and not saved:
             options["quantization_config"] = four_bits(self.skeleton, dtype)
         elif saved.get("quant_method") in WIDENED:
             options["config"] = config = deepcopy(self.config)

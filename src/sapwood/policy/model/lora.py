@@ -123,6 +123,22 @@ class Adapters:
             for layer in self.layers:
                 layer.enable_adapters(True)
 
+    def copy_weights(self) -> dict[nn.Parameter, Tensor]:
+        factors = (factor[ADAPTER] for layer in self.layers for factor in (layer.lora_A, layer.lora_B))
+        return {factor.weight: factor.weight.detach().clone() for factor in factors}
+
+    @contextmanager
+    def replaced(self, copies: dict[nn.Parameter, Tensor]) -> Iterator[None]:
+        """Inside the block, the adapter is as it was when `copy_weights` gave these."""
+        present = {weight: weight.data for weight in copies}
+        for weight, copy in copies.items():
+            weight.data = copy
+        try:
+            yield
+        finally:
+            for weight, data in present.items():
+                weight.data = data
+
     @contextmanager
     def merged(self) -> Iterator[None]:
         """Inside the block, the network is the one that would be exported. It holds one merged weight at a time."""
