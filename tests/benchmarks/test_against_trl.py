@@ -76,9 +76,9 @@ def test_the_peer_is_the_fastest_setting_that_runs(bench, monkeypatch, capsys):
     assert bench.compare(bench.parse(["plain", "--peak-tflops=800"]), "a GPU")
     printed = capsys.readouterr()
     assert printed.out.splitlines()[2:] == [
+        "| plain | sapwood | 1.00 | 600.00 | 60.00 | 7.5% |",
         "| plain | trl (generate, micro-batches of 8) | 6.00 | 100.00 | 10.00 | 1.2% |",
         "| plain | trl (continuous, micro-batches of 8) | 3.00 | 200.00 | 20.00 | 2.5% |",
-        "| plain | sapwood | 1.00 | 600.00 | 60.00 | 7.5% |",
         "| plain | ratio | 0.33x | 3.00x | 3.00x | |",
     ]
     assert "TRL did not run with vllm:\nno kernel for this device" in printed.err

@@ -17,7 +17,7 @@ from sapwood.policy.learn.learner import Learner
 from sapwood.policy.learn.losses import as_loss
 from sapwood.policy.learn.objective import Example, Objective
 from sapwood.policy.learn.walk import LOGPROB, TreeWalk
-from sapwood.policy.model import linear
+from sapwood.policy.model import hardware, linear
 from sapwood.policy.model.export import export_model, write_weights
 from sapwood.policy.model.loading import ModelSource, load_model
 from sapwood.policy.model.rounding import master_weight, round_to_bf16
@@ -139,7 +139,7 @@ def exported(learner, config, folder):
 def test_bf16_weights_keep_the_gain_of_updates_far_below_their_rounding(
     precision, rank, rate, base, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", dict)  # So `auto` is fp32, as on a CPU without bf16.
+    monkeypatch.setattr(hardware, "CPU_HAS_BF16", False)  # So `auto` is fp32.
     config = with_changes(sft_trainer(base, tmp_path, "fp32", lora_rank=rank, learning_rate=rate).config, device="cpu")
     start, exact = exact_loss(plain(base)), exported(learned(config), config, tmp_path / "exact")
     gain = start - exact_loss(plain(exact))
@@ -200,7 +200,7 @@ def test_the_sampler_a_server_and_the_export_get_the_same_merged_weights(family,
 
 
 def test_an_fp32_export_is_served_in_fp32_unless_another_precision_is_asked_for(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    monkeypatch.setattr(hardware, "CPU_HAS_BF16", True)
     config = with_changes(sft_trainer(base, tmp_path, "fp32").config, device="cpu")
     serving = with_changes(config, model=str(exported(Learner.load(config.policy), config, tmp_path)), precision="auto")
     assert load_model(serving.policy).dtype == torch.float32
