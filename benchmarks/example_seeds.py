@@ -56,12 +56,19 @@ def own_loop(seed, _, __):
         return [before, accuracy()]
 
 
+def pictures(training_set, seed, output, _):
+    example = runpy.run_path(str(EXAMPLES / "pictures.py"))
+    return example["train"](example["TRAINING_SETS"][training_set], output, seed)
+
+
 RUNS = {
     "quickstart": quickstart,
     "distill": distill,
     "own_loop": own_loop,
     "tidy": partial(fit, "agents/tidy.yaml"),
     "outside_agent": partial(fit, "outside_agent/config.yaml"),
+    "pictures": partial(pictures, "pictures"),
+    "shuffled_pictures": partial(pictures, "shuffled"),
 }
 
 

@@ -29,17 +29,25 @@ def correct(completion, answer):
     return float(completion.strip(" .") == answer)
 
 
+def train(rows, output, seed=0):
+    """The held-out accuracy before and after."""
+    result = sapwood.Trainer(
+        model="HuggingFaceTB/SmolVLM-256M-Instruct",
+        output=output,
+        seed=seed,
+        # In this order each step has every colour. Whole, an image has 64 placeholders and not 1,088.
+        data={"shuffle": False, "image_options": {"do_image_splitting": False}},
+        judges=[correct],
+        rollout={"group_size": 8, "max_new_tokens": 4},
+        train={"steps": 44, "prompts_per_step": 6, "learning_rate": 5e-6},
+    ).fit(rows, [draw(number) for number in range(100, 130)])
+    return [row["accuracy"] for row in result.evaluations]
+
+
+PICTURES = [draw(number) for number in range(24)]
+TRAINING_SETS = {"pictures": PICTURES, "shuffled": shuffled(PICTURES)}
+
 if __name__ == "__main__":
-    training, held_out = [draw(number) for number in range(24)], [draw(number) for number in range(100, 130)]
-    for name, rows in {"pictures": training, "shuffled": shuffled(training)}.items():
-        result = sapwood.Trainer(
-            model="HuggingFaceTB/SmolVLM-256M-Instruct",
-            output=f"runs/{name}",
-            # In this order each step has every colour. Whole, an image has 64 placeholders and not 1,088.
-            data={"shuffle": False, "image_options": {"do_image_splitting": False}},
-            judges=[correct],
-            rollout={"group_size": 8, "max_new_tokens": 4},
-            train={"steps": 44, "prompts_per_step": 6, "learning_rate": 5e-6},
-        ).fit(rows, held_out)
-        before, after = (row["accuracy"] for row in result.evaluations)
+    for name, rows in TRAINING_SETS.items():
+        before, after = train(rows, f"runs/{name}")
         print(f"Trained on {name}, held-out accuracy: {before:.0%} before, {after:.0%} after")
