@@ -42,12 +42,6 @@ def plain_gate(gate, up):
     return import_module("torch.nn.functional").silu(gate) * up
 
 
-def plain_adamw(weight, gradient, moments, step, rate, betas, decay):
-    settings = {"lr": rate, "beta1": betas[0], "beta2": betas[1], "weight_decay": decay, "eps": 1e-8}
-    tensors = [weight], [gradient], moments[:1], moments[1:], [], [step - 1]
-    import_module("torch.optim.adamw").adamw(*tensors, amsgrad=False, maximize=False, **settings)
-
-
 def unfused_linear(inputs, other, weight, bias, operation):
     return getattr(import_module("sapwood.support.tuning").onednn_linear(inputs, weight, bias), f"{operation}_")(other)
 
@@ -63,7 +57,6 @@ PIECES = {
     "onednn_sampling": ("short", "support.tuning:onednn_takes", nothing),
     "onednn_fused_outputs": ("short", "support.tuning:onednn_linear_with", unfused_linear),
     "onednn_fp32_training": ("fp32", "policy.model.linear:_Linear.apply", "linear"),
-    "fused_adamw": ("short", "support.tuning:fused_adamw", plain_adamw),
     "rms_norm": ("long", "policy.model.llama:_normalise", plain_norm),
     "gate": ("long", "policy.model.linear:_Gate.apply", plain_gate),
 }

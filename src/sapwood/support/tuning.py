@@ -10,7 +10,7 @@ import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from torch import Tensor, dtype
@@ -155,24 +155,6 @@ def onednn_linear_with(
     import torch
 
     return torch.ops.mkldnn._linear_pointwise.binary(inputs, other, weight, bias, operation)
-
-
-def fused_adamw(
-    weight: "Tensor",
-    gradient: "Tensor",
-    moments: list["Tensor"],
-    step: "Tensor",
-    rate: float,
-    betas: tuple[float, float],
-    decay: float,
-) -> None:
-    """The kernel of `torch.optim.AdamW(fused=True)`, for one tensor. `step` counts this update too."""
-    import torch
-
-    options: Any = {"lr": rate, "beta1": betas[0], "beta2": betas[1], "weight_decay": decay, "eps": 1e-8}
-    torch._fused_adamw_(
-        [weight], [gradient], moments[:1], moments[1:], [], [step], amsgrad=False, maximize=False, **options
-    )
 
 
 def rms_norm_with_scales(inputs: "Tensor", weight: "Tensor", epsilon: float) -> tuple["Tensor", "Tensor"]:

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.optim.adamw import adamw
 
 from sapwood.errors import ConfigError, RunError
 from sapwood.policy.model.rounding import join, round_with_offset, split, starting_remainder
 from sapwood.policy.settings import LearnerSettings
 from sapwood.support.memory import available_memory
-from sapwood.support.tuning import fused_adamw
 
 VALUE_HEAD = "value_head."
 WEIGHTS, MOMENTS = "weights.safetensors", "optimiser.safetensors"
@@ -103,11 +103,11 @@ class Optimiser:
         steps = 1 + int(next(iter(self._state.values()))["step"])
         for (name, weight), gradient in zip(self.weights.items(), gradients):
             state, rate = self._state[name], value_learning_rate if name.startswith(VALUE_HEAD) else learning_rate
-            state["step"] += 1
             if weight.dtype == torch.bfloat16:
                 self._update_in_pieces(weight, gradient, state, rate, scale, steps)
             else:
                 self._update([weight, gradient, *(state[key] for key in MOMENT_KEYS)], state["step"], rate, scale)
+            state["step"] += 1
         return norm
 
     def state(self) -> State:
@@ -141,10 +141,25 @@ class Optimiser:
 
     def _update(self, tensors: list[Tensor], step: Tensor, rate: float, scale: float) -> None:
         """`tensors` are the weight, its gradient and its two moments, in fp32."""
-        weight, gradient, *moments = tensors
+        weight, gradient, mean, square = tensors
         if scale != 1:
             gradient.mul_(scale)
-        fused_adamw(weight, gradient, moments, step, rate, self._settings.adam_betas, self._settings.weight_decay)
+        adamw(
+            [weight],
+            [gradient],
+            [mean],
+            [square],
+            max_exp_avg_sqs=[],
+            state_steps=[step.clone()],  # adamw adds one to it, and a weight's pieces share their step.
+            lr=rate,
+            beta1=self._settings.adam_betas[0],
+            beta2=self._settings.adam_betas[1],
+            weight_decay=self._settings.weight_decay,
+            eps=1e-8,
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+        )
 
     def _update_in_pieces(
         self, weight: Tensor, gradient: Tensor, state: dict[str, Tensor], rate: float, scale: float, steps: int
